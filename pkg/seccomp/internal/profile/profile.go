@@ -1,0 +1,116 @@
+// Package profile reads Docker and OCI seccomp profiles and, in the libseccomp
+// build, compiles them.
+package profile
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// A Profile is the union of the OCI runtime specification's seccomp object and
+// the extensions that Docker and Podman make to it.
+type Profile struct {
+	DefaultAction    string
+	DefaultErrnoRet  *uint16
+	DefaultErrno     string // Podman's name for DefaultErrnoRet, which it also gives
+	Architectures    []string
+	ArchMap          []ArchFamily
+	Flags            []string
+	ListenerPath     string
+	ListenerMetadata string
+	Syscalls         []Rule
+	Comment          string
+}
+
+// An ArchFamily lists the other conventions that one architecture can run.
+type ArchFamily struct {
+	Architecture     string
+	SubArchitectures []string
+}
+
+// A Rule gives the action for the named calls when all of Args hold.
+type Rule struct {
+	Name     string
+	Names    []string
+	Action   string
+	ErrnoRet *uint16
+	Errno    string
+	Args     []Arg
+	Includes Selector
+	Excludes Selector
+	Comment  string
+}
+
+// An Arg compares one argument of a call. For SCMP_CMP_MASKED_EQ, Value is the
+// mask and ValueTwo is the result.
+type Arg struct {
+	Index    uint
+	Value    uint64
+	ValueTwo uint64
+	Op       string
+}
+
+// A Selector makes a rule depend on where it runs.
+type Selector struct {
+	Arches    []string
+	Caps      []string
+	MinKernel string
+}
+
+// A Target is where a filter will run. Its process has no capabilities.
+type Target struct {
+	Arch   string // as in GOARCH
+	Kernel string // as in uname -r
+}
+
+// Parse reads a profile. An unknown key is an error, since a misspelt "args"
+// would turn a narrow rule into a wide one.
+func Parse(source []byte) (*Profile, error) {
+	decoder := json.NewDecoder(bytes.NewReader(bytes.TrimPrefix(source, []byte("\ufeff"))))
+	decoder.DisallowUnknownFields()
+	var p Profile
+	if err := decoder.Decode(&p); err != nil {
+		return nil, fmt.Errorf("not a Docker or OCI profile: %w", err)
+	}
+	switch {
+	case decoder.More():
+		return nil, errors.New("text follows the profile's closing brace")
+	case p.DefaultAction == "":
+		return nil, errors.New("defaultAction is missing")
+	case p.ListenerPath != "":
+		return nil, errors.New("listenerPath is not supported: nsbox runs no seccomp agent")
+	}
+	return &p, nil
+}
+
+// AppliesTo reports whether the rule's includes and excludes select the target.
+func (r *Rule) AppliesTo(target Target) (bool, error) {
+	if len(r.Includes.Caps) > 0 || slices.Contains(r.Excludes.Arches, target.Arch) {
+		return false, nil
+	}
+	if len(r.Includes.Arches) > 0 && !slices.Contains(r.Includes.Arches, target.Arch) {
+		return false, nil
+	}
+	if r.Excludes.MinKernel != "" {
+		if excluded, err := kernelAtLeast(target.Kernel, r.Excludes.MinKernel); excluded || err != nil {
+			return false, err
+		}
+	}
+	if r.Includes.MinKernel != "" {
+		return kernelAtLeast(target.Kernel, r.Includes.MinKernel)
+	}
+	return true, nil
+}
+
+func kernelAtLeast(release, minimum string) (bool, error) {
+	var versions [2][2]int
+	for i, text := range []string{release, minimum} {
+		if _, err := fmt.Sscanf(text, "%d.%d", &versions[i][0], &versions[i][1]); err != nil {
+			return false, fmt.Errorf("kernel version %q is not MAJOR.MINOR", text)
+		}
+	}
+	return slices.Compare(versions[0][:], versions[1][:]) >= 0, nil
+}
