@@ -1,0 +1,264 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/nsbox/nsbox/pkg/nsbox"
+)
+
+// maxItems bounds a list, so that comparing two of them stays cheap.
+const maxItems = 10_000
+
+// A list is replaced by a file's key and extended by a flag.
+type list[T any] struct {
+	field  *[]T
+	parse  func(*node, source) (T, error)
+	format func(T) any
+	item   object // in the JSON Schema
+
+	// replaces reports whether a flag's item takes the place of an earlier one.
+	replaces func(a, b T) bool
+
+	// strict refuses a lone value in place of a list of one.
+	strict bool
+}
+
+func (l list[T]) decode(n *node, src source) error {
+	entries := n.items
+	if n.kind != kindList {
+		if l.strict {
+			return n.want(kindList)
+		}
+		entries = []*node{n}
+	}
+	var items []T
+	if src.flag {
+		items = *l.field
+	}
+	if len(items)+len(entries) > maxItems {
+		return fmt.Errorf("more than %d items", maxItems)
+	}
+	for i, entry := range entries {
+		item, err := l.parse(entry, src)
+		if err != nil && n.kind == kindList {
+			err = fmt.Errorf("item %d: %w", i+1, err)
+		}
+		if err != nil {
+			return err
+		}
+		if src.flag && l.replaces != nil {
+			items = slices.DeleteFunc(items, func(old T) bool { return l.replaces(item, old) })
+		}
+		items = append(items, item)
+	}
+	*l.field = items
+	return nil
+}
+
+func (l list[T]) encode() any {
+	if len(*l.field) == 0 {
+		return nil
+	}
+	if l.format == nil {
+		return *l.field
+	}
+	var items []any
+	for _, item := range *l.field {
+		items = append(items, l.format(item))
+	}
+	return items
+}
+
+func (l list[T]) schema() object {
+	array := object{"type": "array", "items": l.item}
+	if l.strict {
+		return array
+	}
+	return object{"anyOf": []object{array, l.item}}
+}
+
+var errEmpty = errors.New("is empty")
+
+// nonEmpty refuses "", which usually comes from an unset shell variable.
+func nonEmpty(parse func(string, source) (string, error)) func(*node, source) (string, error) {
+	return func(n *node, src source) (string, error) {
+		text, err := n.scalar()
+		if err != nil {
+			return "", err
+		}
+		if strings.TrimSpace(text) == "" {
+			return "", errEmpty
+		}
+		return parse(text, src)
+	}
+}
+
+func texts(field *[]string) value {
+	trim := func(text string, _ source) (string, error) { return strings.TrimSpace(text), nil }
+	return list[string]{field: field, parse: nonEmpty(trim), item: text(nil).schema()}
+}
+
+func hostPaths(field *[]string) value {
+	return list[string]{field: field, parse: nonEmpty(parseHostPath), item: hostPath(nil).schema()}
+}
+
+func arguments(field *[]string) value {
+	parse := func(n *node, _ source) (string, error) {
+		text, err := n.scalar()
+		if n.kind != kindText {
+			err = fmt.Errorf("%w; write it in quotes if it is text", err)
+		}
+		return text, err
+	}
+	return list[string]{field: field, parse: parse, item: object{"type": []string{"string", "number", "boolean"}}, strict: true}
+}
+
+func volumes(field *[]nsbox.Volume) value {
+	return list[nsbox.Volume]{
+		field: field,
+		parse: parseVolume,
+		format: func(v nsbox.Volume) any {
+			return object{"source": v.Source, "target": v.Target, "readOnly": v.ReadOnly}
+		},
+		replaces: func(a, b nsbox.Volume) bool { return targetOf(a) == targetOf(b) },
+		item: object{
+			"type": "object", "required": []string{"source"}, "additionalProperties": false,
+			"properties": object{"source": hostPath(nil).schema(), "target": innerPath(nil).schema(), "readOnly": boolean(nil).schema()},
+		},
+	}
+}
+
+func targetOf(v nsbox.Volume) string {
+	if v.Target == "" {
+		return v.Source
+	}
+	return v.Target
+}
+
+func parseVolume(n *node, src source) (nsbox.Volume, error) {
+	var v nsbox.Volume
+	if n.kind != kindMapping {
+		return v, fmt.Errorf("want a mapping of source, target and readOnly, not %v", n.kind)
+	}
+	err := fields(n, src, []string{"source", "target", "readOnly"}, hostPath(&v.Source), innerPath(&v.Target), boolean(&v.ReadOnly))
+	if err == nil && v.Source == "" {
+		err = fmt.Errorf("source %w", errEmpty)
+	}
+	return v, err
+}
+
+func secrets(field *[]nsbox.Secret) value {
+	return list[nsbox.Secret]{
+		field:    field,
+		parse:    parseSecret,
+		format:   func(s nsbox.Secret) any { return secretName(s) },
+		replaces: sameSecret,
+		item: object{
+			"type": []string{"string", "object"}, "required": []string{"name"}, "additionalProperties": false,
+			"properties": object{"name": object{"type": "string"}, "host": object{"type": "string"}},
+		},
+	}
+}
+
+func secretName(s nsbox.Secret) string { return strings.TrimSuffix(s.Name+"@"+s.Host, "@") }
+
+func sameSecret(a, b nsbox.Secret) bool { return a.Name == b.Name && strings.EqualFold(a.Host, b.Host) }
+
+// parseSecret never quotes its input, in case that is the secret itself.
+func parseSecret(n *node, src source) (s nsbox.Secret, err error) {
+	var bound bool
+	if n.kind == kindMapping {
+		err = fields(n, src, []string{"name", "host"}, text(&s.Name), text(&s.Host))
+		bound = slices.ContainsFunc(n.items, func(item *node) bool { return strings.EqualFold(item.name, "host") })
+	} else if s.Name, err = n.scalar(); err == nil {
+		s.Name, s.Host, bound = strings.Cut(s.Name, "@")
+	}
+	// An empty host must not turn a placeholder into the secret itself.
+	if err == nil && (s.Name == "" || bound && s.Host == "" || strings.ContainsAny(s.Name+s.Host, "=@")) {
+		err = errors.New("want NAME[@HOST]; the value comes from the variable NAME in the caller's environment")
+	}
+	return s, err
+}
+
+// environment reads a mapping, or a list of KEY=VALUE. It always adds to the
+// variables so far, since a later entry wins.
+type environment struct{ field *[]string }
+
+func (e environment) decode(n *node, src source) error {
+	var entries []string
+	if n.kind == kindMapping {
+		seen := map[string]bool{}
+		for _, item := range n.items {
+			if seen[item.name] {
+				return fmt.Errorf("%.80s: %w", item.name, errRepeated)
+			}
+			seen[item.name] = true
+			entry, err := mappedEnv(item)
+			if err != nil {
+				return err
+			}
+			entries = append(entries, entry)
+		}
+	} else if err := (list[string]{field: &entries, parse: nonEmpty(parseEnv)}).decode(n, src); err != nil {
+		return err
+	}
+	*e.field = append(*e.field, entries...)
+	return nil
+}
+
+func (e environment) encode() any { return list[string]{field: e.field}.encode() }
+
+func (environment) schema() object {
+	return object{
+		"type":                 []string{"object", "array"},
+		"additionalProperties": object{"type": []string{"string", "number", "boolean", "null"}},
+		"items":                object{"type": "string", "pattern": "^[^=]+="},
+	}
+}
+
+func mappedEnv(item *node) (string, error) {
+	if err := checkEnvName(item.name); err != nil {
+		return "", err
+	}
+	text, err := item.scalar()
+	if err != nil && item.kind != kindNull {
+		return "", fmt.Errorf("%.80s: %w", item.name, err)
+	}
+	return item.name + "=" + text, nil
+}
+
+func checkEnvName(name string) error {
+	if name == "" || strings.ContainsAny(name, "= \t\n\x00") {
+		return fmt.Errorf("%.80q is not the name of a variable", name)
+	}
+	return nil
+}
+
+// ParseEnv turns the argument of -e into an entry for [nsbox.Config.Env].
+// KEY=VALUE is taken literally, and KEY alone takes the caller's own value.
+func ParseEnv(argument string) (string, error) { return parseEnv(argument, source{flag: true}) }
+
+func parseEnv(entry string, src source) (string, error) {
+	name, text, hasValue := strings.Cut(entry, "=")
+	if err := checkEnvName(name); err != nil {
+		return "", err
+	}
+	switch {
+	case hasValue && !src.flag:
+		return entry, nil
+	case hasValue:
+		return nsbox.LiteralEnv(name, text), nil
+	case src.request:
+		return "", &DeniedError{Reason: fmt.Sprintf("%.80s has no value, and a request cannot read the host's variables", name)}
+	case !src.flag:
+		return "", fmt.Errorf("%.80s has no value; to pass the host's, use the flag -e %s", name, name)
+	}
+	if text, ok := os.LookupEnv(name); ok {
+		return nsbox.LiteralEnv(name, text), nil
+	}
+	return "", fmt.Errorf("%.80s is not set, so it cannot be passed in", name)
+}
