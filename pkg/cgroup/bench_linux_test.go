@@ -15,7 +15,7 @@ func BenchmarkOpen(b *testing.B) {
 }
 
 func BenchmarkNew(b *testing.B) {
-	host := Open("")
+	host := usableHost(b)
 	for range b.N {
 		g, err := host.New(usual)
 		b.StopTimer()
@@ -26,7 +26,7 @@ func BenchmarkNew(b *testing.B) {
 }
 
 func BenchmarkNewAndClose(b *testing.B) {
-	host := Open("")
+	host := usableHost(b)
 	for b.Loop() {
 		g, err := host.New(usual)
 		require.NoError(b, err)
@@ -35,10 +35,11 @@ func BenchmarkNewAndClose(b *testing.B) {
 }
 
 func BenchmarkSweepAmong1000(b *testing.B) {
-	host := Open("")
+	host := usableHost(b)
 	for range 1000 {
 		g, err := host.New(usual)
 		require.NoError(b, err)
+		g.Release()
 		b.Cleanup(func() { require.NoError(b, g.Close()) })
 	}
 	for b.Loop() {
