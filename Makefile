@@ -1,0 +1,54 @@
+# `make` builds the binaries, and `make test` checks everything. See docs/testing.md.
+
+# One set of tags for building, testing and linting lets them share Go's cache.
+TAGS    := libseccomp,netgo,osusergo
+STATIC  := -tags $(TAGS) -ldflags '-s -w -linkmode external -extldflags -static'
+SCRIPTS  = $(shell grep -rlE '^\#!.*(/sh|bash| sh)$$' .ci scripts test $(wildcard packaging) --exclude-dir=node_modules)
+PYTHON   = $(shell git ls-files '*.py')
+TYPED    = $(shell git ls-files '*.py' | grep -vE '(^|/)(tests?|testdata)/|(^|/)test_')
+
+# Arguments for the integration tests, such as ARGS='-test.run Memory'.
+ARGS ?=
+
+.NOTPARALLEL:
+.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest lint cross bench clean
+
+build:
+	go build $(STATIC) -o bin/ ./cmd/...
+
+deps:
+	scripts/install-deps
+
+test: deps lint cross test-unit test-root test-user test-guest
+
+test-long: export NSBOX_TEST_LONG = 1
+test-long: test
+	KERNEL=6.1 test/run guest $(ARGS)
+
+test-unit:
+	go test -race -tags $(TAGS) -exec $(CURDIR)/test/offline -timeout 30m $$(go list -tags $(TAGS) ./... | grep -v /test/integration$$)
+	CGO_ENABLED=0 go test ./pkg/seccomp
+
+test-binaries: build
+	go test -c $(STATIC) -o bin/test/ ./test/integration ./pkg/cgroup
+
+test-root test-user test-guest: test-%: test-binaries
+	test/run $* $(ARGS)
+
+lint:
+	scripts/tool golangci-lint run
+	shellcheck $(SCRIPTS)
+	$(if $(PYTHON),scripts/tool ruff check $(PYTHON))
+	for file in $(TYPED); do scripts/tool mypy --strict --ignore-missing-imports $$file || exit; done
+
+# Nothing built here is run, so it is not optimised.
+cross:
+	for target in linux/arm64 darwin/arm64 windows/amd64; do \
+		CGO_ENABLED=0 GOOS=$${target%/*} GOARCH=$${target#*/} go build -gcflags='all=-N -l -dwarf=false' ./... || exit; \
+	done
+
+bench: deps build
+	NSBOX_BIN_DIR=$(CURDIR)/bin go run ./test/bench $(ARGS)
+
+clean:
+	rm -rf bin dist
