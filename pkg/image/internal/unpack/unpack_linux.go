@@ -1,0 +1,277 @@
+// Package unpack applies an image's layers, one over the other, to a directory.
+//
+// Layers are hostile. Every path is resolved by descriptor as if the directory
+// were the root, and its last element is never followed. All files belong to
+// the caller, who can read them; set-id bits, extended attributes and special
+// files are left out.
+package unpack
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	whiteoutPrefix = ".wh."
+	opaqueMarker   = ".wh..wh..opq"
+
+	// entryCost is what each entry counts towards the size, as an inode and a
+	// name take space too.
+	entryCost = 512
+	maxDepth  = 256
+	maxLinks  = 40
+)
+
+// Limits bound all the layers together.
+type Limits struct {
+	Bytes   int64
+	Entries int
+}
+
+// A Root is a directory being filled. Nothing else may change it meanwhile.
+type Root struct {
+	limits  Limits
+	bytes   int64
+	entries int
+	steps   int
+	file    *os.File
+	buffer  []byte
+
+	// last is the directory of the previous entry, which is usually the next's too.
+	last     directory
+	lastName string
+
+	// made holds the current layer's entries and their ancestors, which its own
+	// whiteouts must spare wherever in the layer they stand.
+	made map[dirent]bool
+}
+
+type directory struct {
+	fd    int
+	inode uint64
+}
+
+type dirent struct {
+	parent uint64
+	name   string
+}
+
+// Create makes the directory.
+func Create(dir string, limits Limits) (*Root, error) {
+	if err := errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)); err != nil {
+		return nil, err
+	}
+	file, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	return &Root{limits: limits, file: file, buffer: make([]byte, 256<<10)}, nil
+}
+
+// Size returns the bytes unpacked so far.
+func (r *Root) Size() int64 { return r.bytes }
+
+// Sync flushes everything to disk.
+func (r *Root) Sync() error { return os.NewSyscallError("syncfs", unix.Syncfs(int(r.file.Fd()))) }
+
+// Close releases the directory.
+func (r *Root) Close() error {
+	r.forgetLast()
+	return r.file.Close()
+}
+
+// Apply unpacks one uncompressed layer.
+func (r *Root) Apply(ctx context.Context, layer io.Reader) error {
+	r.made = map[dirent]bool{}
+	r.forgetLast()
+	archive := tar.NewReader(layer)
+	for ctx.Err() == nil {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
+			return err
+		}
+		if err := r.entry(header, archive); err != nil {
+			return fmt.Errorf("%.200q: %w", header.Name, err)
+		}
+	}
+	return ctx.Err()
+}
+
+func (r *Root) charge(size int64) error {
+	if r.entries++; r.entries > r.limits.Entries {
+		return fmt.Errorf("the image has more than %d entries", r.limits.Entries)
+	}
+	if size = max(size, 0); size > r.limits.Bytes-r.bytes-entryCost {
+		return fmt.Errorf("the image unpacks to more than %d bytes", r.limits.Bytes)
+	}
+	r.bytes += size + entryCost
+	return nil
+}
+
+// split returns an entry's directory, from the root, and its name there.
+func split(name string) (dir, base string, err error) {
+	name = path.Clean(strings.TrimLeft(name, "/"))
+	switch {
+	case name == ".." || strings.HasPrefix(name, "../"):
+		return "", "", errors.New("the path leaves the root")
+	case len(name) >= unix.PathMax || strings.Count(name, "/") >= maxDepth:
+		return "", "", unix.ENAMETOOLONG
+	}
+	return path.Dir(name), path.Base(name), nil
+}
+
+func (r *Root) entry(header *tar.Header, content io.Reader) error {
+	if err := r.charge(header.Size); err != nil || header.Typeflag == tar.TypeXGlobalHeader {
+		return err
+	}
+	dir, name, err := split(header.Name)
+	if err != nil || name == "." || strings.Contains("/"+dir, "/"+whiteoutPrefix) {
+		return err
+	}
+	parent, err := r.parent(dir)
+	if strings.HasPrefix(name, whiteoutPrefix) && errors.Is(err, unix.ENOTDIR) {
+		return nil // Its directory has been replaced, and all in it is gone.
+	} else if err != nil {
+		return err
+	}
+	if hidden, ok := strings.CutPrefix(name, whiteoutPrefix); ok {
+		defer r.forgetLast()
+		switch {
+		case name == opaqueMarker:
+			return r.pruneEach(parent, true)
+		case hidden == "" || hidden == "." || hidden == "..":
+			return errors.New("a whiteout that names no file")
+		}
+		return r.prune(parent, hidden, true)
+	}
+
+	r.made[dirent{parent.inode, name}] = true
+	err = r.create(parent, name, header, content)
+	if errors.Is(err, unix.EEXIST) {
+		defer r.forgetLast()
+		if err = r.prune(parent, name, false); err == nil {
+			err = r.create(parent, name, header, content)
+		}
+	}
+	return err
+}
+
+// create fails with EEXIST, having read nothing, if something is in the way.
+func (r *Root) create(parent directory, name string, header *tar.Header, content io.Reader) error {
+	mode := uint32(header.Mode & 0o777)
+	var err error
+	switch header.Typeflag {
+	case tar.TypeReg, tar.TypeGNUSparse, tar.TypeCont:
+		err = r.writeFile(parent, name, mode|0o400, content)
+	case tar.TypeSymlink:
+		err = unix.Symlinkat(header.Linkname, parent.fd, name)
+	case tar.TypeLink:
+		return r.link(parent, name, header.Linkname)
+	case tar.TypeDir:
+		return makeDir(parent, name, mode|uint32(header.Mode&unix.S_ISVTX)|0o700)
+	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
+		return r.prune(parent, name, false)
+	default:
+		return fmt.Errorf("unknown entry type %q", header.Typeflag)
+	}
+	if err != nil {
+		return err
+	}
+	// Compiled caches, such as Python's, are checked against these.
+	mtime := unix.Timespec{Sec: header.ModTime.Unix(), Nsec: int64(header.ModTime.Nanosecond())}
+	return unix.UtimesNanoAt(parent.fd, name, []unix.Timespec{mtime, mtime}, unix.AT_SYMLINK_NOFOLLOW)
+}
+
+func (r *Root) writeFile(parent directory, name string, mode uint32, content io.Reader) error {
+	fd, err := unix.Openat(parent.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), name)
+	_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, r.buffer)
+	return errors.Join(err, file.Chmod(fs.FileMode(mode)), file.Close())
+}
+
+func makeDir(parent directory, name string, mode uint32) error {
+	if err := unix.Mkdirat(parent.fd, name, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	dir, err := openSub(parent, name)
+	if errors.Is(err, unix.ENOTDIR) {
+		return unix.EEXIST
+	} else if err != nil {
+		return err
+	}
+	defer unix.Close(dir.fd)
+	return unix.Fchmod(dir.fd, mode)
+}
+
+func (r *Root) link(parent directory, name, target string) error {
+	dir, base, err := split(target)
+	if err != nil {
+		return err
+	}
+	from, err := r.resolve(dir, false)
+	if err == nil {
+		defer unix.Close(from.fd)
+		if from.inode == parent.inode && base == name {
+			return nil
+		}
+		err = unix.Linkat(from.fd, base, parent.fd, name, 0)
+	}
+	if err != nil {
+		return fmt.Errorf("hard link to %.200q: %w", target, err)
+	}
+	return nil
+}
+
+// prune removes a name and all beneath it, but for the current layer's own
+// entries if spare is set.
+func (r *Root) prune(parent directory, name string, spare bool) error {
+	keep := spare && r.made[dirent{parent.inode, name}]
+	dir, err := openSub(parent, name)
+	switch {
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR) && keep:
+		return nil
+	case errors.Is(err, unix.ENOTDIR):
+		return unix.Unlinkat(parent.fd, name, 0)
+	case err != nil:
+		return err
+	}
+	defer unix.Close(dir.fd)
+	if err := r.pruneEach(dir, keep); err != nil || keep {
+		return err
+	}
+	return unix.Unlinkat(parent.fd, name, unix.AT_REMOVEDIR)
+}
+
+func (r *Root) pruneEach(dir directory, spare bool) error {
+	own, err := openSub(dir, ".")
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(own.fd), ".")
+	names, err := file.Readdirnames(0)
+	file.Close()
+	for _, name := range names {
+		if err == nil && spare {
+			// What is spared can be visited again, so the visits are counted.
+			err = r.count()
+		}
+		if err == nil {
+			err = r.prune(dir, name, spare)
+		}
+	}
+	return err
+}
