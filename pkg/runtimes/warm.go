@@ -1,0 +1,6 @@
+package runtimes
+
+type Warm struct{}
+
+func warmPython() *Warm { return nil }
+func warmNode() *Warm   { return nil }

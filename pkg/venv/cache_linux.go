@@ -1,0 +1,172 @@
+package venv
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// layout is the version of what an entry holds.
+	layout = "v1"
+
+	// A build prunes the entries of its name that are not in use, beyond the
+	// newest maxEntries or unused for maxAge.
+	maxEntries = 16
+	maxAge     = 30 * 24 * time.Hour
+
+	partial = ".partial-"
+)
+
+// An Entry is a built venv, which stays until it is closed.
+type Entry struct {
+	Dir  string
+	held *os.File
+}
+
+// Close lets the entry be pruned.
+func (e *Entry) Close() error { return e.held.Close() }
+
+// Get returns the entry for name and digest in the cache at root. If there is
+// none, one caller runs build on an empty directory while the others wait.
+func Get(ctx context.Context, root, name, digest string, build func(dir string) error) (*Entry, error) {
+	if err := CheckName(name); err != nil {
+		return nil, err
+	}
+	dir := filepath.Join(root, layout, name, digest)
+	if entry, err := hold(dir); err == nil {
+		now := time.Now()
+		_ = os.Chtimes(dir, now, now) // it only orders the pruning
+		return entry, nil
+	}
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+		return nil, err
+	}
+	turn, err := waitForTurn(ctx, dir+".lock")
+	if err != nil {
+		return nil, err
+	}
+	defer turn.Close()
+	defer os.Remove(turn.Name())
+	if entry, err := hold(dir); err == nil {
+		return entry, nil
+	}
+	defer prune(filepath.Dir(dir))
+	return create(dir, build)
+}
+
+func create(dir string, build func(dir string) error) (*Entry, error) {
+	staging, err := os.MkdirTemp(filepath.Dir(dir), filepath.Base(dir)+partial)
+	if err != nil {
+		return nil, err
+	}
+	entry, err := hold(staging)
+	if err != nil {
+		return nil, err
+	}
+	if err = build(staging); err == nil {
+		// Any user that a sandbox maps to has to be able to read it.
+		err = errors.Join(entry.held.Chmod(0o755), unix.Syncfs(int(entry.held.Fd())))
+	}
+	if err == nil {
+		err = os.Rename(staging, dir)
+	}
+	if err != nil {
+		RemoveAll(staging)
+		entry.Close()
+		return nil, err
+	}
+	entry.Dir = dir
+	return entry, nil
+}
+
+func hold(dir string) (*Entry, error) {
+	file, err := lock(dir, os.O_RDONLY|unix.O_DIRECTORY, unix.LOCK_SH)
+	return &Entry{Dir: dir, held: file}, err
+}
+
+// lock opens and locks path, and fails if it was removed in between.
+func lock(path string, flags, how int) (*os.File, error) {
+	file, err := os.OpenFile(path, flags, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err = unix.Flock(int(file.Fd()), how|unix.LOCK_NB); err == nil {
+		locked, _ := file.Stat()
+		if current, _ := os.Stat(path); os.SameFile(locked, current) {
+			return file, nil
+		}
+		err = unix.EWOULDBLOCK
+	}
+	file.Close()
+	return nil, fmt.Errorf("lock %s: %w", path, err)
+}
+
+func waitForTurn(ctx context.Context, path string) (*os.File, error) {
+	for {
+		file, err := lock(path, os.O_RDWR|os.O_CREATE, unix.LOCK_EX)
+		if !errors.Is(err, unix.EWOULDBLOCK) {
+			return file, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+// prune removes old entries, and what interrupted builds left behind.
+func prune(parent string) {
+	children, _ := os.ReadDir(parent)
+	var entries []fs.FileInfo
+	for _, child := range children {
+		if info, err := child.Info(); err == nil && info.IsDir() {
+			entries = append(entries, info)
+		}
+	}
+	slices.SortFunc(entries, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	for rank, info := range entries {
+		age := time.Since(info.ModTime())
+		keep := rank < maxEntries && age < maxAge
+		if strings.Contains(info.Name(), partial) {
+			keep = age < time.Minute // a builder locks its directory just after making it
+		}
+		if keep {
+			continue
+		}
+		path := filepath.Join(parent, info.Name())
+		if unused, err := lock(path, os.O_RDONLY, unix.LOCK_EX); err == nil {
+			if doomed := path + partial; os.Rename(path, doomed) == nil {
+				RemoveAll(doomed)
+			}
+			unused.Close()
+		}
+	}
+}
+
+// RemoveAll removes what it can of a tree that a workload wrote, including
+// directories that it made read-only.
+func RemoveAll(dir string) {
+	if os.RemoveAll(dir) == nil {
+		return
+	}
+	if root, err := os.OpenRoot(filepath.Dir(dir)); err == nil {
+		defer root.Close()
+		_ = fs.WalkDir(root.FS(), filepath.Base(dir), func(name string, entry fs.DirEntry, err error) error {
+			if err == nil && entry.IsDir() {
+				_ = root.Chmod(name, 0o700)
+			}
+			return nil
+		})
+	}
+	_ = os.RemoveAll(dir)
+}
