@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 	"strings"
 
 	"github.com/nsbox/nsbox/pkg/nsbox"
+	"github.com/nsbox/nsbox/pkg/runtimes"
 )
 
 // A DeniedError says that a request asked for more than its ceiling allows.
@@ -30,16 +32,16 @@ func Narrow(ceiling nsbox.Config, request []byte) (nsbox.Config, error) {
 	if err := overlay(&cfg, request, parseJSON, source{request: true}); err != nil {
 		return nsbox.Config{}, err
 	}
+	if !reflect.DeepEqual(cfg.Network, ceiling.Network) {
+		if err := checkRules(cfg.Network); err != nil {
+			return nsbox.Config{}, err
+		}
+	}
 	for _, k := range keys() {
-		// A key with no rule is the operator's alone, so a new one starts safe.
-		reason := "only the operator can set it"
-		if fmt.Sprintf("%#v", k.value(&cfg).encode()) == fmt.Sprintf("%#v", k.value(&ceiling).encode()) {
+		if reflect.DeepEqual(k.value(&cfg).encode(), k.value(&ceiling).encode()) {
 			continue
 		}
-		if judged, ok := judge(k.path, &cfg, &ceiling); ok {
-			reason = judged
-		}
-		if reason != "" {
+		if reason := judge(k.path, &cfg, &ceiling); reason != "" {
 			return nsbox.Config{}, &DeniedError{Key: k.path, Reason: reason}
 		}
 	}
@@ -54,10 +56,10 @@ func Narrow(ceiling nsbox.Config, request []byte) (nsbox.Config, error) {
 }
 
 // judge returns why the changed key is refused, or "" if the change is fine.
-func judge(path string, cfg, ceiling *nsbox.Config) (reason string, known bool) {
+func judge(path string, cfg, ceiling *nsbox.Config) (reason string) {
 	asked, most := cfg.Limits, ceiling.Limits
 	switch path {
-	case "name", "envs", "startCmd", "startArgs", "runtime.language", "runtime.version":
+	case "name", "startCmd", "startArgs":
 	case "projectDir", "workDir", "volumes", "overlay", "network.blockList": // settled by Narrow
 	case "limits.cpu":
 		reason = atMost(asked.CPU, most.CPU, nsbox.Unlimited, fmt.Sprint)
@@ -90,9 +92,20 @@ func judge(path string, cfg, ceiling *nsbox.Config) (reason string, known bool) 
 	case "noLog":
 		reason = refuseIf(!cfg.NoLog, "the operator has turned logs off")
 	case "network.allowList":
-		reason = unlisted(cfg.Network.AllowList, func(rule string) bool { return permitsRule(ceiling.Network, rule) })
+		reason = rulesWithin(cfg.Network.AllowList, ceiling.Network)
 	case "network.allowListen":
 		reason = subset(cfg.Network.AllowListen, ceiling.Network.AllowListen)
+	case "envs":
+		for _, entry := range cfg.Env[len(ceiling.Env):] {
+			if name, _, _ := strings.Cut(entry, "="); hasVenv(cfg) && runtimes.SteersInstaller(name) && !slices.Contains(ceiling.Env, entry) {
+				return name + " would change how the operator's venv is built"
+			}
+		}
+	case "runtime.language":
+		reason = refuseIf(hasVenv(cfg), "the operator's venv and packages are for another language")
+	case "runtime.version":
+		pinned := cfg.Runtime.Language == ceiling.Runtime.Language && ceiling.Runtime.Version != ""
+		reason = refuseIf(pinned && !strings.HasPrefix(cfg.Runtime.Version, ceiling.Runtime.Version+"."), "the operator allows only "+ceiling.Runtime.Version)
 	case "runtime.venv": // a venv is built on the host's disk, and outlives the request
 		reason = refuseIf(cfg.Runtime.Venv != "", "only the operator can name a venv")
 	case "runtime.packages":
@@ -106,17 +119,16 @@ func judge(path string, cfg, ceiling *nsbox.Config) (reason string, known bool) 
 	case "secrets":
 		for _, secret := range cfg.Secrets {
 			if !slices.ContainsFunc(ceiling.Secrets, func(s nsbox.Secret) bool { return sameSecret(s, secret) }) {
-				return notListed(secretName(secret)), true
+				return notListed(secretName(secret))
 			}
 		}
-	default:
-		return "", false
+	default: // so that a new key starts safe
+		reason = "only the operator can set it"
 	}
-	if path == "runtime.language" && (cfg.Runtime.Venv != "" || len(cfg.Runtime.Packages) > 0) {
-		reason = "the operator's venv and packages are for another language"
-	}
-	return reason, true
+	return reason
 }
+
+func hasVenv(cfg *nsbox.Config) bool { return cfg.Runtime.Venv != "" || len(cfg.Runtime.Packages) > 0 }
 
 func refuseIf(refused bool, reason string) string {
 	if refused {
@@ -154,10 +166,6 @@ func unlisted(asked []string, permitted func(string) bool) string {
 
 func subset(asked, listed []string) string {
 	return unlisted(asked, func(item string) bool { return slices.Contains(listed, item) })
-}
-
-func permitsRule(ceiling nsbox.Network, rule string) bool {
-	return slices.ContainsFunc(ceiling.AllowList, func(listed string) bool { return strings.EqualFold(listed, rule) })
 }
 
 func union(base, more []string) []string {

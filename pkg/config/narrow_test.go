@@ -81,6 +81,8 @@ var widenings = map[string][]string{
 	"network.dns":               {`{"network": {"dns": "192.0.2.1"}}`},
 	"network.uplink":            {`{"network": {"uplink": "veth"}}`},
 	"runtime.language":          {`{"runtime": {"language": "node", "packages": ["pandas"]}}`},
+	"runtime.version":           {`{"runtime": "python@3.12"}`, `{"runtime": {"version": ""}}`},
+	"envs":                      {`{"envs": {"PIP_INDEX_URL": "https://b.example"}}`},
 	"runtime.venv":              {`{"runtime": {"venv": "mine"}}`},
 	"runtime.packages":          {`{"runtime": {"packages": ["other"]}}`},
 	"secrets":                   {`{"secrets": ["KEY"]}`, `{"secrets": ["KEY@c.example"]}`, `{"secrets": ["HOME"]}`},
@@ -110,12 +112,38 @@ func TestNarrowRefusesMore(t *testing.T) {
 }
 
 func TestNarrowKeepsMalformedApartFromDenied(t *testing.T) {
-	for _, request := range []string{`{"limit": {}}`, `{"limits": {"mem": "x"}}`, `name: yaml`, `{"extraOptions": ["-f", "/etc/passwd"]}`} {
+	for _, request := range []string{`{"limit": {}}`, `{"limits": {"mem": "x"}}`, `name: yaml`, `{"network": {"allowList": ["https://b.example"]}}`, `{"extraOptions": ["-f", "/etc/passwd"]}`} {
 		_, err := config.Narrow(operator(), []byte(request))
 		var malformed *config.Error
 		var denied *config.DeniedError
 		require.ErrorAs(t, err, &malformed, request)
 		assert.NotErrorAs(t, err, &denied, request)
+	}
+}
+
+func TestNarrowTakesRulesThatTheCeilingOpens(t *testing.T) {
+	for _, test := range []struct {
+		ceiling         nsbox.Network
+		inside, outside []string
+	}{{
+		nsbox.Network{AllowInternet: true},
+		[]string{"a.example", "*.example:80/tcp", ":443", "203.0.113.7", "[2001:db8:2::]/64"},
+		[]string{"10.0.0.1", "0.0.0.0/0", "169.254.77.10", "host.nsbox.internal:80", "[::ffff:10.0.0.1]", "[64:ff9b::a00:1]", "[::]/0"},
+	}, {
+		nsbox.Network{AllowLocalNetwork: true},
+		[]string{"10.1.0.0/16:5432", "192.168.1.1"},
+		[]string{"a.example", "10.0.0.0/7", "100.64.0.0/10", "169.254.77.10", ":80"},
+	}, {
+		nsbox.Network{AllowList: []string{"*.example.org:400-500", "*.internal", "10.0.0.0/8/tcp", ":53/udp"}},
+		[]string{"A.example.org.:443/tcp", "*.a.example.org:400", "10.2.3.4:1/tcp", "b.example:53/udp"},
+		[]string{"example.org:443", "badexample.org:443", "a.example.org", "a.example.org:450-501", "10.2.3.4", ":53", "host.nsbox.internal:80"},
+	}} {
+		for _, rule := range slices.Concat(test.inside, test.outside) {
+			_, err := config.Narrow(nsbox.Config{Network: test.ceiling}, []byte(`{"network": {"allowList": ["`+rule+`"]}}`))
+			_, denied := errors.AsType[*config.DeniedError](err)
+			assert.Equal(t, slices.Contains(test.outside, rule), denied, rule)
+			assert.Equal(t, denied, err != nil, err)
+		}
 	}
 }
 
