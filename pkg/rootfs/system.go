@@ -1,0 +1,95 @@
+package rootfs
+
+import (
+	"io/fs"
+	"path"
+	"strings"
+)
+
+// A selection picks entries of one host directory: those named, those that
+// start with a prefix, and parts of others.
+type selection struct {
+	names    []string
+	prefixes []string
+	parts    []part
+}
+
+type part struct {
+	name string
+	selection
+}
+
+// system is all that a sandbox sees of the host. From /etc it takes only what
+// installed programs need and what holds no credential, so not all of ssl or
+// maven, and no pip.conf, npmrc or gitconfig.
+var system = selection{
+	names: []string{"usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"},
+	parts: []part{
+		{"nix", selection{names: []string{"store"}}},
+		{"etc", selection{
+			names: []string{
+				"alternatives", "ld.so.cache", "localtime", "timezone", "os-release", "debian_version",
+				"protocols", "services", "mime.types", "fonts", "ca-certificates", "crypto-policies",
+				"matplotlibrc", "R", "mono", "texmf", "ghostscript", "libreoffice",
+			},
+			prefixes: []string{"python3.", "java", "ImageMagick", "ld-musl-"},
+			parts: []part{
+				{"ssl", selection{names: []string{"certs", "cert.pem", "ca-bundle.pem", "openssl.cnf"}}},
+				{"pki", selection{
+					names: []string{"ca-trust", "java"},
+					parts: []part{{"tls", selection{names: []string{"certs", "cert.pem", "openssl.cnf"}}}},
+				}},
+				{"maven", selection{names: []string{"m2.conf", "logging"}}},
+			},
+		}},
+	},
+}
+
+func appendSystem(plan Plan, host fs.FS) Plan { return system.appendTo(plan, host, ".") }
+
+func (s selection) appendTo(plan Plan, host fs.FS, dir string) Plan {
+	// What cannot be listed is not public, and stays out.
+	entries, _ := fs.ReadDir(host, dir)
+	for _, entry := range entries {
+		if s.picks(entry.Name()) {
+			plan = append(plan, mirror(host, path.Join(dir, entry.Name()), entry.Type()))
+		}
+		for _, part := range s.parts {
+			if part.name == entry.Name() {
+				plan = part.appendTo(plan, host, path.Join(dir, part.name))
+			}
+		}
+	}
+	return plan
+}
+
+func (s selection) picks(name string) bool {
+	for _, wanted := range s.names {
+		if name == wanted {
+			return true
+		}
+	}
+	for _, prefix := range s.prefixes {
+		if strings.HasPrefix(name, prefix) {
+			return true
+		}
+	}
+	return false
+}
+
+// mirror shows a host entry at its own path. A link into /usr stays a link,
+// which is cheaper than a mount and tells programs the time zone's name.
+func mirror(host fs.FS, name string, mode fs.FileMode) Op {
+	target := "/" + name
+	if mode&fs.ModeSymlink != 0 {
+		link, err := fs.ReadLink(host, name)
+		resolved := link
+		if !path.IsAbs(link) {
+			resolved = path.Join(path.Dir(target), link)
+		}
+		if err == nil && Within(resolved, "/usr") {
+			return Op{Kind: Symlink, Target: target, Data: link}
+		}
+	}
+	return Op{Kind: Bind, Target: target, Source: target, Optional: true}
+}
