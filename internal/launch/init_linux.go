@@ -1,0 +1,201 @@
+package launch
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/internal/spawn"
+)
+
+const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWPID | unix.CLONE_NEWNS |
+	unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+
+// initEnv is all of init's environment. With a processor for each thread that
+// blocks, none waits for the scheduler to take one back.
+var initEnv = []string{reexec.Marker + "=1", "GOMAXPROCS=4", "GOTRACEBACK=none"}
+
+// An Init is a sandbox's first process, as its owner holds it.
+type Init struct {
+	*Client
+	Pid int
+
+	lifeline *socket
+	pidfd    *os.File
+
+	watching sync.Once
+	done     chan struct{}
+	crash    string
+}
+
+// Start starts init, in the v2 cgroup cgroupDir unless that is -1. Init then
+// waits for MapUser and Setup. The caller must call Close.
+func Start(cgroupDir int) (_ *Init, err error) {
+	p := &Init{Client: &Client{}, done: make(chan struct{})}
+	peers := [3]int{-1, -1, -1}
+	defer func() {
+		reexec.CloseAll(peers[:]...)
+		if err != nil {
+			p.lifeline.close()
+			p.Client.Close()
+		}
+	}()
+	for i, end := range []**socket{&p.lifeline, &p.starts, &p.calls} {
+		if *end, peers[i], err = newPair(true); err != nil {
+			return nil, err
+		}
+	}
+	files := []int{peers[0], peers[1], peers[0], peers[2]}
+	path, direct := programPath()
+	if direct {
+		err = p.clone(cgroupDir, files, path)
+	}
+	// In its new user namespace, even root cannot enter another user's home.
+	if step := (*Error)(nil); !direct || errors.As(err, &step) && step.Step == stepExecute && errors.Is(err, unix.EACCES) {
+		var program int
+		if program, err = sealedProgram(); err == nil {
+			err = p.clone(cgroupDir, append(files, program), "")
+		}
+	}
+	return p, err
+}
+
+const stepExecute = "start init from"
+
+// clone runs path, or if that is empty the last of files.
+func (p *Init) clone(cgroupDir int, files []int, path string) error {
+	child := spawn.New(namespaces | unix.CLONE_PIDFD)
+	if cgroupDir >= 0 {
+		child.IntoCgroup(cgroupDir)
+	}
+	child.Call("create a session for", unix.SYS_SETSID)
+	child.Files(files)
+	// Init is not root in its namespace, so only ambient capabilities outlast exec.
+	child.Capabilities(reexec.Capabilities, reexec.Capabilities, reexec.Capabilities)
+	for capability := range uintptr(32) {
+		if reexec.Capabilities>>capability&uint32(1) == 1 {
+			child.Call("set capabilities", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
+		}
+	}
+	child.Call(stepExecute, unix.SYS_EXECVEAT, uintptr(len(files)-1), child.String(path),
+		child.Strings([]string{"nsbox-init"}), child.Strings(initEnv), unix.AT_EMPTY_PATH)
+	failure := child.Start()
+	if failure == nil {
+		_, _ = unix.FcntlInt(uintptr(child.PidFD()), unix.F_SETFL, unix.O_NONBLOCK)
+		p.Pid, p.pidfd = child.Pid(), os.NewFile(uintptr(child.PidFD()), "init")
+		return nil
+	}
+	if failure.Step == spawn.StepClone {
+		return &Error{Step: StepNamespaces, Err: failure.Errno}
+	}
+	reap(child.Pid())
+	reexec.CloseAll(child.PidFD())
+	return &Error{Step: failure.Step, Path: path, Err: failure.Errno}
+}
+
+func reap(pid int) {
+	for {
+		if _, err := unix.Wait4(pid, nil, unix.WALL, nil); !errors.Is(err, unix.EINTR) {
+			return
+		}
+	}
+}
+
+// Setup makes init build the sandbox. The descriptors in setup may be closed on
+// return. Ready waits for the outcome.
+func (p *Init) Setup(setup *reexec.Setup) error {
+	if err := p.lifeline.send(setup); !errors.Is(err, ErrGone) {
+		return err
+	}
+	return nil // Ready has init's last words
+}
+
+// Ready waits until init has built the sandbox.
+func (p *Init) Ready(ctx context.Context) error {
+	_, err := p.lifeline.receiveReply(ctx)
+	var text reexec.TextError
+	if errors.As(err, &text) {
+		p.crash = string(text)
+	}
+	p.watch()
+	if text != "" || errors.Is(err, ErrGone) {
+		p.kill()
+		<-p.done
+		return p.Err()
+	}
+	return err
+}
+
+// watch closes done when init lets go of the lifeline, and then reaps it.
+func (p *Init) watch() {
+	p.watching.Do(func() {
+		go func() {
+			const maxCrashReport = 1 << 10
+			for {
+				var text reexec.TextError
+				err := p.lifeline.receive(&reexec.Reply{})
+				if errors.As(err, &text) && len(p.crash) < maxCrashReport {
+					p.crash += string(text)
+				} else if err != nil && text == "" {
+					break
+				}
+			}
+			close(p.done)
+			raw, _ := p.pidfd.SyscallConn()
+			_ = raw.Read(func(fd uintptr) bool {
+				return !errors.Is(unix.Waitid(unix.P_PIDFD, int(fd), nil, unix.WEXITED|unix.WALL, nil), unix.EAGAIN)
+			})
+			_ = p.pidfd.Close()
+			p.lifeline.close()
+		}()
+	})
+}
+
+// Done is closed once the sandbox has ended.
+func (p *Init) Done() <-chan struct{} { return p.done }
+
+// Err says why the sandbox ended. It is valid once Done is closed.
+func (p *Init) Err() error {
+	if p.crash == "" {
+		return ErrGone
+	}
+	return &Error{Step: "init failed", Err: errors.New(strings.Join(strings.Fields(p.crash), " "))}
+}
+
+// Alive asks the kernel whether init still holds the lifeline.
+func (p *Init) Alive() bool {
+	alive := false
+	_ = p.lifeline.raw.Control(func(fd uintptr) {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		alive = n == 0 && err == nil
+	})
+	return alive
+}
+
+// Stop tells init to end every process, without waiting.
+func (p *Init) Stop() {
+	p.watch()
+	_ = p.lifeline.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
+	p.Client.Close()
+}
+
+// Close returns once no process of the workload is left. The kernel takes the
+// namespaces apart afterwards.
+func (p *Init) Close() {
+	const patience = 3 * time.Second
+	p.Stop()
+	backstop := time.AfterFunc(patience, p.kill)
+	defer backstop.Stop()
+	<-p.done
+}
+
+func (p *Init) kill() {
+	raw, _ := p.pidfd.SyscallConn()
+	_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+}

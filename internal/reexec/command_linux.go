@@ -1,0 +1,270 @@
+package reexec
+
+import (
+	"errors"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/spawn"
+)
+
+// A command is one that init started: its clocks, its verdict and its session.
+type command struct {
+	setup   *Setup
+	process *spawn.Process
+	last    bool
+	first   bool          // the sandbox's first, so the cgroup's peak is its own
+	started chan struct{} // closed after the Reply, which must precede the Exit
+
+	// shared says that other processes ran beside it, so the cgroup's counters
+	// are not its alone.
+	shared atomic.Bool
+
+	// killing is held while its tree is killed, which the Exit waits for.
+	killing sync.Mutex
+
+	mu      sync.Mutex
+	session int
+	ended   bool
+	clocks  Clocks
+	timer   *time.Timer
+	began   time.Time
+	before  usage
+	exit    Exit
+}
+
+type usage struct{ cpu, peak, oomKills int64 }
+
+func (s *server) register(request *Start, process *spawn.Process) *command {
+	c := &command{setup: s.setup, process: process, last: request.Last, session: request.Session, started: make(chan struct{})}
+	s.mu.Lock()
+	if s.closing {
+		s.mu.Unlock()
+		s.shutDown()
+	}
+	c.first, s.used = !s.used, true
+	c.shared.Store(!c.first && hasChildren())
+	for _, other := range s.commands {
+		other.shared.Store(true)
+	}
+	s.commands = append(s.commands, c)
+	s.mu.Unlock()
+	c.arm(request.Clocks, !c.first)
+	s.watch(request.Session, func() { s.control(c, request.Session) })
+	return c
+}
+
+// control handles one message from a command's session.
+func (s *server) control(c *command, session int) {
+	var message Control
+	err := Receive(session, &message)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+	case err != nil:
+		c.mu.Lock()
+		c.session = -1
+		c.mu.Unlock()
+		s.forget(session)
+		c.end(Killed)
+	case message.Action == KillTree:
+		c.end(Killed)
+	case message.Action == Rearm:
+		c.arm(message.Clocks, true)
+	default:
+		c.signal(message.Signal, message.Action == SignalGroup)
+	}
+}
+
+func (c *command) send(m Message) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// Two small messages always fit, and a client that left needs no answer.
+	_ = Send(c.session, m)
+}
+
+// arm starts the clocks. Without measure, the cgroup is new and its counters zero.
+func (c *command) arm(clocks Clocks, measure bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended {
+		return
+	}
+	if measure {
+		c.before = usage{c.setup.CPU.read(), c.setup.PeakMemory.read(), c.setup.OOMKills.read()}
+	}
+	c.clocks, c.began = clocks, time.Now()
+	c.schedule(0)
+}
+
+// schedule sets the timer for the first moment at which a limit can be reached.
+func (c *command) schedule(cpuUsed time.Duration) {
+	const finest = 2 * time.Millisecond
+	c.stopTimer()
+	if c.clocks == (Clocks{}) {
+		return
+	}
+	wait := time.Duration(1<<63 - 1)
+	if c.clocks.Wall > 0 {
+		wait = c.clocks.Wall - time.Since(c.began)
+	}
+	if c.clocks.CPU > 0 {
+		// The workload can widen its affinity, so look at least this often.
+		const coarsest = 50 * time.Millisecond
+		wait = min(wait, coarsest, max(finest, (c.clocks.CPU-cpuUsed)/time.Duration(runtime.NumCPU())))
+	}
+	c.timer = time.AfterFunc(wait, c.checkClocks)
+}
+
+func (c *command) stopTimer() {
+	if c.timer != nil {
+		c.timer.Stop()
+	}
+}
+
+func (c *command) checkClocks() {
+	c.mu.Lock()
+	verdict := OwnEnd
+	cpuUsed := time.Duration(c.setup.CPU.read() - c.before.cpu)
+	switch {
+	case c.ended:
+	case c.clocks.CPU > 0 && cpuUsed >= c.clocks.CPU:
+		verdict = OutOfCPUTime
+	case c.clocks.Wall > 0 && time.Since(c.began) >= c.clocks.Wall:
+		verdict = TimedOut
+	default:
+		c.schedule(cpuUsed)
+	}
+	c.mu.Unlock()
+	if verdict != OwnEnd {
+		c.end(verdict)
+	}
+}
+
+func (c *command) signal(signal unix.Signal, group bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if pid := c.process.Pid(); pid > 0 && !c.ended {
+		if group {
+			pid = -pid
+		}
+		_ = unix.Kill(pid, signal)
+	}
+}
+
+// condemn records why the command is being ended, unless that is settled.
+func (c *command) condemn(verdict Verdict) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended || c.exit.Verdict != OwnEnd {
+		return false
+	}
+	c.exit.Verdict = verdict
+	return true
+}
+
+// end kills the command and all that it started.
+func (c *command) end(verdict Verdict) {
+	if !c.condemn(verdict) {
+		return
+	}
+	go func() {
+		c.killing.Lock()
+		defer c.killing.Unlock()
+		for c.process.Pid() == 0 { // about to be cloned
+			select {
+			case <-c.started:
+				if c.process.Pid() == 0 {
+					return
+				}
+			case <-time.After(time.Millisecond):
+			}
+		}
+		if c.last {
+			killAll()
+		} else {
+			killTree(c.process.Pid())
+		}
+	}()
+}
+
+// abandon stops the clocks of a command that never ran.
+func (c *command) abandon() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ended = true
+	c.stopTimer()
+}
+
+// exited takes note of the main process's end, and reports whether every other
+// process must now end too.
+func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
+	<-c.started
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ended = true
+	c.stopTimer()
+	c.exit.Status = uint32(status)
+	c.exit.Wall = time.Since(c.began)
+	c.exit.CPU = time.Duration(rusage.Utime.Nano() + rusage.Stime.Nano())
+	c.exit.PeakMemory = rusage.Maxrss << 10
+	return c.last
+}
+
+// report sends the Exit, with the cgroup's figures where they are the command's own.
+func (c *command) report() {
+	status, alone := unix.WaitStatus(c.exit.Status), !c.shared.Load()
+	if alone && c.setup.CPU.FD >= 0 {
+		c.exit.CPU = time.Duration(c.setup.CPU.read() - c.before.cpu)
+	}
+	if peak := c.setup.PeakMemory.read(); alone && peak > 0 && (c.first || peak > c.before.peak) {
+		c.exit.PeakMemory = peak
+	}
+	// Beside others, a kill counts against this command only if it shows the marks.
+	const killedChild = 128 + int(unix.SIGKILL)
+	marked := status.Signal() == unix.SIGKILL || status.ExitStatus() == killedChild
+	switch {
+	case c.exit.Verdict != OwnEnd:
+		go func() {
+			c.killing.Lock()
+			defer c.killing.Unlock()
+			c.send(&c.exit)
+		}()
+		return
+	case (alone || marked) && c.setup.OOMKills.read() > c.before.oomKills:
+		c.exit.Verdict = OutOfMemory
+	case alone && c.clocks.CPU > 0 && c.exit.CPU > c.clocks.CPU: // between two looks
+		c.exit.Verdict = OutOfCPUTime
+	}
+	c.send(&c.exit)
+}
+
+// read returns the counter's value, or 0 if there is no counter.
+func (c Counter) read() int64 {
+	if c.FD < 0 {
+		return 0
+	}
+	var buffer [512]byte
+	n, err := unix.Pread(c.FD, buffer[:], 0)
+	if err != nil {
+		die("read a cgroup counter", err)
+	}
+	for line := range strings.Lines(string(buffer[:n])) {
+		if c.Key != "" {
+			var found bool
+			if line, found = strings.CutPrefix(line, c.Key+" "); !found {
+				continue
+			}
+		}
+		if value, err := strconv.ParseInt(strings.TrimSpace(line), 10, 64); err == nil {
+			return value * c.Scale
+		}
+	}
+	die("read a cgroup counter", ErrMalformed)
+	return 0
+}

@@ -1,0 +1,28 @@
+// Package reexec is a sandbox's init process, and the protocol that it speaks.
+//
+// Importing it is enough: when the owner re-executes its program as init, this
+// package's initialiser takes over and never returns. It imports neither os nor
+// fmt, so Go runs it ahead of every package that does, and an embedding
+// program's own initialisers cost nothing and see nothing.
+//
+// # Sockets
+//
+// All are SOCK_SEQPACKET, one message a packet, with descriptors attached. A
+// message too big for a packet travels in an attached memfd.
+//
+//   - The lifeline is descriptor 0, and 2 so that a crash reaches the owner as
+//     text. The owner sends a [Setup] and gets a [Reply]. When the owner closes
+//     it, init ends every process, shuts the socket down, and exits.
+//   - Descriptor 1 takes a [Start] for each command, which carries a session
+//     socket. On that, init sends a [Reply] and later an [Exit], and takes any
+//     number of [Control] messages. Closing the session ends the command.
+//   - Descriptor 3 takes each [Call], which carries a socket for its [Reply].
+//
+// No reply comes on a shared socket, so several processes can hold 1 and 3.
+//
+// # Threads
+//
+// The main thread loads the seccomp filter for itself and clones every command,
+// which inherits it. One goroutine reaps, and one watches the other sockets, so
+// neither waits for a command that is slow to start.
+package reexec
