@@ -2,6 +2,7 @@ package nsbox
 
 import (
 	"encoding/json"
+	"strconv"
 	"time"
 )
 
@@ -48,6 +49,27 @@ type Result struct {
 // Success reports whether the command exited by itself with code 0.
 func (r *Result) Success() bool {
 	return r.Reason == ReasonExited && r.ExitCode == 0
+}
+
+// String says in a few words how the command ended.
+func (r *Result) String() string {
+	switch r.Reason {
+	case ReasonExited:
+		return "exit status " + strconv.Itoa(r.ExitCode)
+	case ReasonSignaled:
+		return "ended by " + r.Signal
+	case ReasonTimeout:
+		return "reached the time limit"
+	case ReasonCPUTime:
+		return "reached the CPU time limit"
+	case ReasonOOM:
+		return "ran out of memory"
+	case ReasonOutputLimit:
+		return "reached the output limit"
+	case ReasonLost:
+		return "lost with its sandbox"
+	}
+	return string(r.Reason)
 }
 
 // A Denial counts the refused attempts to reach one target.

@@ -1,0 +1,175 @@
+package nsbox
+
+import (
+	"context"
+	"errors"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/launch"
+	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/internal/stream"
+)
+
+// A confinedProcess is a command that a sandbox's init runs.
+type confinedProcess struct {
+	box      *Sandbox
+	session  *launch.Session
+	relay    *stream.Relay
+	terminal *os.File
+	last     bool
+}
+
+func (s *Sandbox) start(c *Cmd) (process, error) {
+	limits := c.limits()
+	if limits.CPUTime > 0 && s.cpuTimeErr != nil {
+		return nil, s.cpuTimeErr
+	}
+	relay, err := stream.New(stream.Streams{Stdin: c.Stdin, Stdout: c.Stdout, Stderr: c.Stderr}, c.Terminal != nil)
+	if err != nil {
+		return nil, &SetupError{Step: "create the command's streams", Err: err}
+	}
+	request := &reexec.Start{
+		Args:   c.Args,
+		Env:    c.environment(),
+		Dir:    s.resolve(c.Dir),
+		Files:  slices.Clone(relay.Child[:]),
+		Clocks: reexec.Clocks{Wall: limits.Timeout, CPU: limits.CPUTime},
+		Last:   c.open != nil,
+	}
+	for _, file := range c.ExtraFiles {
+		request.Files = append(request.Files, int(file.Fd()))
+	}
+	if c.Terminal != nil {
+		request.Terminal, request.Rows, request.Cols = true, c.Terminal.Rows, c.Terminal.Cols
+	}
+	p := &confinedProcess{box: s, relay: relay, last: request.Last}
+	p.session, err = s.client.Start(request)
+	runtime.KeepAlive(c.ExtraFiles)
+	relay.CloseChild()
+	if err == nil {
+		p.terminal, err = p.session.Started(c.ctx)
+	}
+	if err != nil {
+		p.session.Close()
+		relay.Abort()
+		return nil, startError(err)
+	}
+	relay.Start(p.terminal, limits.Output, func() { _ = p.kill() })
+	return p, nil
+}
+
+func startError(err error) error {
+	if failure, ok := errors.AsType[*launch.Error](err); ok && failure.Step == reexec.StepExecute {
+		return &ExecError{Name: failure.Path, Err: failure.Err}
+	}
+	return publicError(err)
+}
+
+// groupSignals are those that a terminal or a shell's job control sends to a whole job.
+var groupSignals = []syscall.Signal{
+	unix.SIGINT, unix.SIGQUIT, unix.SIGHUP, unix.SIGWINCH, unix.SIGTSTP, unix.SIGSTOP, unix.SIGCONT,
+}
+
+func (p *confinedProcess) signal(signal syscall.Signal) error {
+	action := reexec.SignalProcess
+	if slices.Contains(groupSignals, signal) {
+		action = reexec.SignalGroup
+	}
+	return p.control(reexec.Control{Action: action, Signal: signal})
+}
+
+func (p *confinedProcess) kill() error { return p.control(reexec.Control{Action: reexec.KillTree}) }
+
+// rearm restarts the command's clocks and usage, under new limits.
+func (p *confinedProcess) rearm(limits Limits) error {
+	p.relay.SetLimit(limits.Output)
+	return p.control(reexec.Control{Action: reexec.Rearm, Clocks: reexec.Clocks{Wall: limits.Timeout, CPU: limits.CPUTime}})
+}
+
+func (p *confinedProcess) control(message reexec.Control) error {
+	err := p.session.Control(message)
+	if errors.Is(err, launch.ErrGone) {
+		return os.ErrProcessDone
+	}
+	return err
+}
+
+func (p *confinedProcess) resize(size WindowSize) (err error) {
+	if p.terminal == nil {
+		return errors.New("the command has no terminal")
+	}
+	raw, _ := p.terminal.SyscallConn()
+	if closed := raw.Control(func(fd uintptr) {
+		err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
+	}); closed != nil {
+		return os.ErrProcessDone
+	}
+	return err
+}
+
+func (p *confinedProcess) wait() (*Result, error) {
+	defer p.session.Close()
+	exit, lost := p.session.Wait()
+	if lost == nil && p.last {
+		p.box.empty.Store(true)
+	}
+	open, err := p.relay.Finish()
+	p.box.discard(open)
+	result := &Result{Reason: ReasonLost, ExitCode: ExitFailure}
+	if lost == nil {
+		result = resultOf(exit, p.relay.Exceeded())
+	}
+	result.Enforced = p.box.Enforced()
+	return result, err
+}
+
+// discard leaves init to drain the outputs that background processes still hold.
+func (s *Sandbox) discard(outputs []*os.File) {
+	for _, output := range outputs {
+		if raw, err := output.SyscallConn(); err == nil && !s.empty.Load() {
+			_ = raw.Control(func(fd uintptr) {
+				_, _ = s.client.Call(context.Background(), reexec.Call{Op: reexec.Discard, FDs: []int{int(fd)}})
+			})
+		}
+		_ = output.Close()
+	}
+}
+
+func resultOf(exit reexec.Exit, cutOff bool) *Result {
+	const signalBase = 128
+	status := unix.WaitStatus(exit.Status)
+	result := &Result{
+		Reason:     ReasonExited,
+		ExitCode:   status.ExitStatus(),
+		Wall:       Duration(exit.Wall),
+		CPU:        Duration(exit.CPU),
+		PeakMemory: exit.PeakMemory,
+	}
+	if status.Signaled() {
+		result.Reason, result.ExitCode = ReasonSignaled, signalBase+int(status.Signal())
+		if result.Signal = unix.SignalName(status.Signal()); result.Signal == "" {
+			result.Signal = "SIG" + strconv.Itoa(int(status.Signal()))
+		}
+	}
+	// These codes hold even if the command finished just before the kill.
+	const killed = signalBase + int(unix.SIGKILL)
+	switch {
+	case cutOff:
+		result.Reason, result.ExitCode = ReasonOutputLimit, killed
+	case exit.Verdict == reexec.Killed:
+		result.Reason, result.ExitCode = ReasonKilled, killed
+	case exit.Verdict == reexec.TimedOut:
+		result.Reason, result.ExitCode = ReasonTimeout, ExitTimeout
+	case exit.Verdict == reexec.OutOfCPUTime:
+		result.Reason, result.ExitCode = ReasonCPUTime, ExitTimeout
+	case exit.Verdict == reexec.OutOfMemory:
+		result.Reason = ReasonOOM
+	}
+	return result
+}

@@ -1,0 +1,159 @@
+package nsbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/launch"
+	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/mount"
+	"github.com/nsbox/nsbox/pkg/rootfs"
+)
+
+// platform is the Linux part of a Sandbox. Commands and files need only client;
+// the rest is the owner's.
+type platform struct {
+	client *launch.Client
+	init   *launch.Init
+	host   *cgroup.Host
+	group  *cgroup.Group
+
+	// cpuTimeErr says why CPU time cannot be limited, if so.
+	cpuTimeErr error
+
+	// empty says that init has reported the end of every process.
+	empty atomic.Bool
+}
+
+// A blueprint collects what init is to build. Each feature adds its part.
+type blueprint struct {
+	// asked holds the limits before defaults.
+	asked Limits
+
+	root  rootfs.Spec
+	setup reexec.Setup
+
+	// shares are the host trees to show, which become part of root.
+	shares []*share
+}
+
+// SetInitProgram makes the nsbox executable at path serve as the first process
+// of sandboxes, in place of the calling program. That starts faster than a large
+// program, and is needed where the caller is a library in one not written in Go.
+// It must be the same version of nsbox.
+func SetInitProgram(path string) error { return launch.SetProgram(path) }
+
+// build creates the sandbox. On failure, destroy undoes what was done.
+func (s *Sandbox) build(ctx context.Context, asked Limits) error {
+	limits := s.config.Limits
+	b := &blueprint{asked: asked, root: rootfs.Spec{Tmp: max(limits.Tmp, 0), Shm: max(limits.Shm, 0), Home: max(limits.Disk, 0)}}
+	defer b.close()
+	// Whatever bad input can fail comes first, while there is little to undo.
+	steps := []func(*blueprint) error{
+		s.refuseUnbuilt,
+		s.checkLimits,
+		s.planWorkspace,
+		s.planVolumes,
+		s.planFilter,
+		s.startInit,
+		// From here on, our work overlaps with init's own start-up.
+		s.applyLimits,
+		s.assignIdentity,
+		s.sendSetup,
+	}
+	for _, step := range steps {
+		if err := step(b); err != nil {
+			return publicError(err)
+		}
+	}
+	s.sweep()
+	return publicError(s.init.Ready(ctx))
+}
+
+// refuseUnbuilt fails closed on the options that nothing above implements.
+func (s *Sandbox) refuseUnbuilt(*blueprint) error {
+	c, n := s.config, s.config.Network
+	for name, set := range map[string]bool{
+		"network": n.AllowInternet || n.AllowLocalNetwork || len(n.AllowList)+len(n.AllowListen) > 0,
+
+		"runtime": c.Runtime.Language != "",
+
+		"image, overlay or snapshot": c.Image != "" || c.Overlay || c.From != "",
+
+		"secrets or devices": len(c.Secrets)+len(c.Devices) > 0 || c.GPU != "",
+	} {
+		if set {
+			return fmt.Errorf("%s: %w", name, errors.ErrUnsupported)
+		}
+	}
+	return nil
+}
+
+func (s *Sandbox) startInit(*blueprint) (err error) {
+	cgroupDir := -1
+	if s.host.Version() == 2 { // init is born into it
+		if err := s.createGroup(); err != nil {
+			return err
+		}
+		cgroupDir = s.group.InitFD()
+	}
+	if s.init, err = launch.Start(cgroupDir); err == nil {
+		s.client = s.init.Client
+	}
+	return err
+}
+
+func (s *Sandbox) sendSetup(b *blueprint) error {
+	defer s.group.Release()
+	for _, share := range b.shares {
+		if share.Target == "/" {
+			b.root.Base = &share.Op
+		} else {
+			b.root.Extra = append(b.root.Extra, share.Op)
+		}
+	}
+	b.setup.Plan = rootfs.Compose(os.DirFS("/"), b.root)
+	return s.init.Setup(&b.setup)
+}
+
+// endProcesses returns once no process of the workload is left.
+func (s *Sandbox) endProcesses() {
+	switch {
+	case s.init == nil:
+	case s.empty.Load():
+		s.init.Stop()
+	default:
+		s.init.Close()
+	}
+}
+
+// stop orders the end of every process, without waiting.
+func (s *Sandbox) stop() { s.init.Stop() }
+
+func (s *Sandbox) alive() bool { return s.init.Alive() }
+
+// publicError turns the errors of internal packages into this one's.
+func publicError(err error) error {
+	if errors.Is(err, launch.ErrGone) {
+		return ErrClosed
+	}
+	failure, ok := errors.AsType[*launch.Error](err)
+	if !ok {
+		return err
+	}
+	public := &SetupError{Step: failure.Step, Path: failure.Path, Err: failure.Err}
+	switch {
+	case failure.Step == mount.StepMountPoint:
+		public.Fix = "it lies in a host directory, where nsbox creates nothing: create it there, or choose another target"
+	case errors.Is(err, unix.ENOSYS):
+		public.Err = fmt.Errorf("%w: %w", failure.Err, errors.ErrUnsupported)
+		public.Fix = "nsbox needs Linux 6.1 or later, and no outer filter that hides its calls; run nsbox doctor"
+	}
+	return public
+}
