@@ -1,0 +1,35 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/nsbox/nsbox/pkg/nsbox"
+)
+
+// openResult refuses a link, which an earlier workload may have planted, except
+// for the system's own such as /dev/stdout.
+func openResult(path string) (*os.File, error) {
+	if strings.HasPrefix(path, "/dev/") || strings.HasPrefix(path, "/proc/self/fd/") {
+		return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file; remove it or name another", path)
+	}
+	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|noFollow, 0o666)
+}
+
+func writeResult(file *os.File, result *nsbox.Result) error {
+	// In the workspace, the workload may have written to the file or put its own there.
+	if opened, err := file.Stat(); err == nil && opened.Mode().IsRegular() && !strings.HasPrefix(file.Name(), "/dev/") {
+		if current, err := os.Lstat(file.Name()); err != nil || !os.SameFile(opened, current) {
+			return fmt.Errorf("%s was replaced during the run; keep it outside the workspace", file.Name())
+		}
+		if err := file.Truncate(0); err != nil {
+			return err
+		}
+	}
+	return json.NewEncoder(file).Encode(result)
+}
