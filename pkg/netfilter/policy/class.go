@@ -57,6 +57,12 @@ func HostAddr() netip.Addr { return serviceAddr(2) }
 // ResolverAddr is the sandbox's name server.
 func ResolverAddr() netip.Addr { return serviceAddr(3) }
 
+// MaxIntercepted bounds the names whose connections the owner takes over.
+const MaxIntercepted = 200
+
+// InterceptAddr is what the i-th of those names resolves to.
+func InterceptAddr(i int) netip.Addr { return serviceAddr(byte(16 + i)) }
+
 func serviceAddr(n byte) netip.Addr { return netip.AddrFrom4([4]byte{198, 19, 191, n}) }
 
 // SandboxRange6 holds the IPv6 addresses of all sandboxes.

@@ -137,13 +137,6 @@ func (p *Policy) Allows(host Host, d Dest) bool {
 	return class == Local && p.Local
 }
 
-// AllowsName reports whether the rules open a port at name's public addresses.
-func (p *Policy) AllowsName(name string, proto Proto, port uint16) bool {
-	d := Dest{Proto: proto, Port: port}
-	return !d.in(p.Block.ForNames(name)) && !d.in(p.Block.AnyPublic) &&
-		(p.Internet || d.in(p.Allow.AnyPublic) || d.in(p.Allow.ForNames(name)))
-}
-
 // BlocksName reports whether the block list leaves nothing of the normal name open.
 func (p *Policy) BlocksName(name string) bool {
 	return slices.Contains(p.Block.ForNames(name), Service{})

@@ -1,0 +1,261 @@
+package uplink
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/kernel"
+)
+
+// runDir holds what all of a host's veth sandboxes share, whatever their state
+// directories. It lasts as long as the kernel's settings do.
+const runDir = "/run/nsbox"
+
+const recordVersion = "nsbox-forwarding-v1"
+
+// The locks of one network namespace, as offsets into the lock file.
+const (
+	lockUsers  = iota // shared by every lease
+	lockChange        // held while the table or the record changes
+	lockCount
+)
+
+// A lease is a share in the host's table, and in forwarding if nsbox turned it
+// on. The last to be released undoes both.
+type lease struct {
+	socket  kernel.Netlink
+	locks   *os.File
+	cookie  uint64 // names the network namespace
+	watcher *kernel.Reader
+}
+
+func openLease() (*lease, error) {
+	socket, err := kernel.Open(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return nil, err
+	}
+	l := &lease{socket: socket}
+	if l.cookie, err = unix.GetsockoptUint64(int(socket), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE); err == nil {
+		err = os.MkdirAll(runDir, 0o700)
+	}
+	if err == nil {
+		l.locks, err = os.OpenFile(runDir+"/veth.lock", os.O_RDWR|os.O_CREATE, 0o600)
+	}
+	if err != nil {
+		socket.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *lease) lock(command int, kind int16, which int64) error {
+	for {
+		err := unix.FcntlFlock(l.locks.Fd(), command, &unix.Flock_t{Type: kind, Start: int64(l.cookie)*lockCount + which, Len: 1})
+		if !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func (l *lease) changing(change func() error) error {
+	if err := l.lock(unix.F_OFD_SETLKW, unix.F_WRLCK, lockChange); err != nil {
+		return err
+	}
+	return errors.Join(change(), l.lock(unix.F_OFD_SETLK, unix.F_UNLCK, lockChange))
+}
+
+func takeLease(s *Survey) (*lease, error) {
+	l, err := openLease()
+	if err != nil {
+		return nil, err
+	}
+	err = l.changing(func() error {
+		return errors.Join(l.lock(unix.F_OFD_SETLK, unix.F_RDLCK, lockUsers), l.forward(s))
+	})
+	if err == nil {
+		// A reloaded firewall takes the table with it. Should putting it back
+		// fail, sandboxes lose their way out; their policy is not in it.
+		l.watcher, err = kernel.Watch(unix.NETLINK_NETFILTER, 1<<(unix.NFNLGRP_NFTABLES-1), func() {
+			_ = l.changing(func() error { return l.ensureTable(l.recorded()) })
+		})
+	}
+	if err != nil {
+		l.release()
+		return nil, fmt.Errorf("set up the host's NAT: %w", err)
+	}
+	return l, nil
+}
+
+// forward makes the host forward for sandboxes. Where it forwards nothing yet,
+// each link is recorded and guarded before its own setting is turned on.
+func (l *lease) forward(s *Survey) error {
+	guarded := l.recorded()
+	var off []string
+	if !enabled("ipv4/ip_forward") {
+		links, err := net.Interfaces()
+		if err != nil {
+			return err
+		}
+		for _, link := range links {
+			if slices.Contains(s.links, link.Index) && !enabled("ipv4/conf/"+link.Name+"/forwarding") {
+				off = append(off, link.Name)
+			}
+		}
+	}
+	if off != nil {
+		guarded = slices.Compact(slices.Sorted(slices.Values(append(guarded, off...))))
+		draft := l.recordPath() + ".new"
+		if err := os.WriteFile(draft, []byte(recordVersion+"\n"+strings.Join(guarded, "\n")+"\n"), 0o600); err != nil {
+			return err
+		}
+		if err := os.Rename(draft, l.recordPath()); err != nil {
+			return err
+		}
+	}
+	err := l.ensureTable(guarded)
+	for _, name := range off {
+		if err == nil {
+			err = setForwarding(name, true)
+		}
+	}
+	return err
+}
+
+func (l *lease) recordPath() string { return fmt.Sprintf("%s/forwarding-%d", runDir, l.cookie) }
+
+// recorded lists the links on which nsbox turned forwarding on.
+func (l *lease) recorded() []string {
+	data, _ := os.ReadFile(l.recordPath()) // usually there is none
+	if words := strings.Fields(string(data)); len(words) > 0 && words[0] == recordVersion {
+		return words[1:]
+	}
+	return nil
+}
+
+func (l *lease) ensureTable(guarded []string) error {
+	chains, err := kernel.BaseChains(l.socket)
+	if err != nil {
+		return err
+	}
+	var batch kernel.Batch
+	ensure := func(name string, hook kernel.Hook, rule ...kernel.Exprs) {
+		if !slices.ContainsFunc(chains, func(c kernel.Chain) bool { return c.Table == kernel.Table && c.Name == name && c.HasRules }) {
+			hook.Policy = expr.VerdictAccept
+			batch.AddTable()
+			batch.AddChain(name, &hook)
+			batch.AddRule(name, rule...)
+		}
+	}
+	const prioritySourceNAT = 100
+	ensure("masquerade", kernel.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: prioritySourceNAT},
+		kernel.Meta(expr.MetaKeyIIFNAME, []byte(linkPrefix)...), kernel.Exprs{&expr.Masq{}})
+	for _, name := range guarded {
+		ensure("guard-"+name, kernel.Hook{Type: "filter", Number: unix.NF_INET_FORWARD},
+			kernel.Meta(expr.MetaKeyNFPROTO, unix.NFPROTO_IPV4), kernel.Meta(expr.MetaKeyIIFNAME, []byte(name+"\x00")...),
+			kernel.Not(kernel.Meta(expr.MetaKeyOIFNAME, []byte(linkPrefix)...)), kernel.Verdict(expr.VerdictDrop))
+	}
+	return batch.Commit(l.socket)
+}
+
+// release leaves what it cannot undo to the next sweep.
+func (l *lease) release() {
+	if l.watcher != nil {
+		l.watcher.CloseInBackground()
+	}
+	_ = l.changing(func() error {
+		last := l.lock(unix.F_OFD_SETLK, unix.F_WRLCK, lockUsers) == nil
+		if err := l.lock(unix.F_OFD_SETLK, unix.F_UNLCK, lockUsers); err != nil || !last {
+			return err
+		}
+		return l.undo()
+	})
+	_ = l.locks.Close()
+	l.socket.CloseInBackground()
+}
+
+func (l *lease) undo() error {
+	if recorded := l.recorded(); recorded != nil {
+		// If someone has since turned on all forwarding, it is theirs.
+		for _, name := range recorded {
+			if !enabled("ipv4/ip_forward") {
+				if err := setForwarding(name, false); err != nil && !errors.Is(err, fs.ErrNotExist) {
+					return err // the guard must stay
+				}
+			}
+		}
+		if err := os.Remove(l.recordPath()); err != nil {
+			return err
+		}
+	}
+	chains, err := kernel.BaseChains(l.socket)
+	if !slices.ContainsFunc(chains, func(c kernel.Chain) bool { return c.Table == kernel.Table }) {
+		return err
+	}
+	var batch kernel.Batch
+	batch.DeleteTable()
+	return batch.Commit(l.socket)
+}
+
+// Sweep undoes the host's set-up if its last user was killed.
+func Sweep() {
+	if unix.Access(runDir+"/veth.lock", unix.W_OK) != nil {
+		return
+	}
+	if l, err := openLease(); err == nil {
+		l.release()
+	}
+}
+
+func enabled(setting string) bool {
+	value, err := os.ReadFile("/proc/sys/net/" + setting)
+	return err == nil && string(value) != "0\n"
+}
+
+func setForwarding(link string, on bool) error {
+	setting := "ipv4/conf/" + link + "/forwarding"
+	if enabled(setting) == on {
+		return nil
+	}
+	return os.WriteFile("/proc/sys/net/"+setting, map[bool][]byte{true: {'1'}, false: {'0'}}[on], 0)
+}
+
+// Obstacle says why a veth would not work on the host as it stands, or returns
+// "" if it would.
+func Obstacle(s *Survey) string {
+	switch {
+	case os.Geteuid() != 0:
+		return "a veth needs root"
+	case !s.Pool.IsValid():
+		return "the host has routes into every range that a veth could use"
+	case !enabled("ipv4/ip_forward"):
+		return "the host does not forward (net.ipv4.ip_forward is 0)"
+	}
+	socket, err := kernel.Open(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return "the host's firewall cannot be read: " + err.Error()
+	}
+	defer socket.CloseInBackground()
+	chains, err := kernel.BaseChains(socket)
+	if err != nil {
+		return "the host's firewall cannot be read: " + err.Error()
+	}
+	for _, c := range chains {
+		if c.Table != kernel.Table && (c.Hook == unix.NF_INET_FORWARD && (c.Drops || c.HasRules) || c.Hook == unix.NF_INET_LOCAL_IN && c.Drops) {
+			return fmt.Sprintf("the host's firewall may drop a veth's packets (chain %s of table %s)", c.Name, c.Table)
+		}
+	}
+	for _, list := range []string{"ip_tables_names", "ip6_tables_names"} {
+		if tables, _ := os.ReadFile("/proc/net/" + list); slices.Contains(strings.Fields(string(tables)), "filter") {
+			return "the host's firewall may drop a veth's packets (legacy iptables)"
+		}
+	}
+	return ""
+}

@@ -1,0 +1,283 @@
+package netfilter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/dns"
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/firewall"
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/kernel"
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/relay"
+	"github.com/nsbox/nsbox/pkg/netfilter/internal/uplink"
+	"github.com/nsbox/nsbox/pkg/netfilter/policy"
+)
+
+// A Namespace is a sandbox's network namespace, in which lo is up.
+type Namespace interface {
+	// Sockets makes a socket in it for each domain, type and protocol. Their
+	// maker holds CAP_NET_ADMIN and CAP_NET_RAW there; the caller closes them.
+	Sockets(kinds ...[3]int) ([]int, error)
+}
+
+// A Network is a plan in force. It is safe for concurrent use.
+type Network struct {
+	plan      *Plan
+	host      atomic.Pointer[policy.Host]
+	listening []netip.AddrPort
+	denials   denialLog
+	resolver  *dns.Resolver
+	relay     *relay.Relay
+	closing   sync.Once
+
+	// These are nil where they are not needed.
+	firewall  *firewall.Firewall
+	veth      *uplink.Veth
+	log       *kernel.Reader
+	hostWatch *kernel.Reader
+}
+
+// Start puts the plan in force in ns, which the process pid is in. Nothing
+// untrusted may run there until it returns. The host's side is done first, so
+// calling it while ns is not yet able to make sockets saves time.
+func (p *Plan) Start(ns Namespace, pid int) (*Network, error) {
+	n := &Network{plan: p}
+	n.relay = relay.New(router{n})
+	err := n.publish(ns)
+	if err == nil && !p.policy.Closed() {
+		err = n.connect(ns, pid)
+	}
+	if err != nil {
+		n.Close()
+		return nil, err
+	}
+	return n, nil
+}
+
+func (n *Network) publish(ns Namespace) error {
+	var config net.ListenConfig
+	config.SetMultipathTCP(false)
+	for _, listen := range n.plan.listens {
+		network := "tcp6"
+		if listen.Host.Addr().Is4() {
+			network = "tcp4"
+		}
+		listener, err := config.Listen(context.Background(), network, listen.Host.String())
+		if errno := unix.Errno(0); errors.As(err, &errno) {
+			return fmt.Errorf("listen on %s: %w; pick another with --listen [ADDR:]HOSTPORT:%d", listen.Host, errno, listen.Port)
+		} else if err != nil {
+			return err
+		}
+		addr, _ := listener.Addr().(*net.TCPAddr)
+		n.listening = append(n.listening, addr.AddrPort())
+		n.relay.Publish(listener, listen.Port, func(domain int) (int, error) {
+			fds, err := ns.Sockets([3]int{domain, unix.SOCK_STREAM, 0})
+			if err != nil {
+				return -1, err
+			}
+			return fds[0], nil
+		})
+	}
+	return nil
+}
+
+func (n *Network) connect(ns Namespace, pid int) error {
+	program, err := firewall.Compile(n.plan.policy)
+	if err != nil {
+		return err
+	}
+	// A change between the survey and the loading of the rules must not be lost.
+	loaded := make(chan struct{})
+	defer close(loaded)
+	if n.hostWatch, err = uplink.WatchAddrs(func() { <-loaded; n.surveyAgain() }); err != nil {
+		return fmt.Errorf("watch the host's addresses: %w", err)
+	}
+	survey, err := uplink.Look()
+	if err != nil {
+		return err
+	}
+	n.host.Store(&survey.Host)
+	addrs, err := n.chooseUplink(survey, pid)
+	if err != nil {
+		return err
+	}
+	if err := n.enter(ns, program, addrs); err != nil {
+		return err
+	}
+	if n.veth != nil {
+		return n.veth.AwaitCarrier()
+	}
+	return nil
+}
+
+func (n *Network) chooseUplink(survey *uplink.Survey, pid int) (addrs []uplink.Address, err error) {
+	switch n.plan.uplink {
+	case UplinkVeth:
+		if os.Geteuid() != 0 {
+			return nil, fmt.Errorf("the veth uplink needs root: %w; use --uplink relay", os.ErrPermission)
+		}
+		if n.veth, err = uplink.NewVeth(survey, pid); err != nil {
+			return nil, fmt.Errorf("the veth uplink: %w; use --uplink relay", err)
+		}
+	case UplinkAuto:
+		if uplink.Obstacle(survey) == "" {
+			n.veth, _ = uplink.NewVeth(survey, pid) // the relay enforces the same policy
+		}
+	}
+	if n.veth != nil {
+		return n.veth.Addrs, nil
+	}
+	uplink.Sweep()
+	return uplink.Relayed(survey.IPv6), nil
+}
+
+// enter does the sandbox's side. Routes come last, so there is no way out
+// before the rules are in force.
+func (n *Network) enter(ns Namespace, program *firewall.Program, addrs []uplink.Address) error {
+	netfilter := [3]int{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER}
+	kinds := [][3]int{netfilter, netfilter, {unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE}}
+	var own []netip.Addr
+	for _, a := range addrs {
+		kinds, own = append(kinds, relay.Kinds(a.Addr)...), append(own, a.Addr)
+	}
+	fds, err := ns.Sockets(kinds...)
+	if err != nil {
+		return unsupported("open sockets in the sandbox", err)
+	}
+	take := func(count int) (taken []int) {
+		taken, fds = fds[:count], fds[count:]
+		return taken
+	}
+	defer func() {
+		for _, fd := range fds {
+			_ = unix.Close(fd)
+		}
+	}()
+	if n.firewall, err = program.Load(kernel.Netlink(take(1)[0]), *n.host.Load(), own); err != nil {
+		return unsupported("load the network rules", err)
+	}
+	n.resolver = n.newResolver()
+	log, routes := kernel.Netlink(take(1)[0]), kernel.Netlink(take(1)[0])
+	defer routes.Close()
+	for _, addr := range own {
+		if err := n.relay.Attach(addr, take(len(relay.Kinds(addr)))); err != nil {
+			log.Close()
+			return fmt.Errorf("start the relay: %w", err)
+		}
+	}
+	handlers := []func([]byte){firewall.GroupDenied: n.denied, firewall.GroupConnect: n.relay.Connect}
+	if n.log, err = kernel.ReadLog(log, handlers...); err != nil {
+		return unsupported("read the firewall's log", err)
+	}
+	if err := uplink.Configure(routes, addrs); err != nil {
+		return fmt.Errorf("configure the sandbox's addresses: %w", err)
+	}
+	return nil
+}
+
+// unsupported explains the errors by which a kernel says that it lacks a part of netfilter.
+func unsupported(step string, err error) error {
+	for _, errno := range []unix.Errno{unix.ENOENT, unix.EOPNOTSUPP, unix.EPROTONOSUPPORT} {
+		if errors.Is(err, errno) {
+			return fmt.Errorf("%s: %w: the kernel lacks a part of nftables (%w); as root, run: modprobe -a "+
+				"nf_tables nft_ct nft_limit nft_log nft_reject_inet nft_tproxy nfnetlink_log", step, errors.ErrUnsupported, errno)
+		}
+	}
+	return fmt.Errorf("%s: %w", step, err)
+}
+
+func (n *Network) surveyAgain() {
+	if n.firewall == nil {
+		return
+	}
+	survey, err := uplink.Look()
+	if err == nil {
+		n.host.Store(&survey.Host)
+		err = n.firewall.SetHostAddrs(survey.Own)
+	}
+	if err != nil {
+		_ = n.firewall.Seal() // the host may now have an address that the rules take for public
+	}
+}
+
+func (n *Network) denied(data []byte) {
+	// Discovery protocols multicast all the time, and no rule could let them out.
+	if p, ok := relay.Parse(data); ok && !p.To.Addr().IsMulticast() {
+		n.denials.recordFlow(p.To, p.Proto)
+	}
+}
+
+// Uplink returns UplinkVeth or UplinkRelay, or "" if nothing may leave.
+func (n *Network) Uplink() string {
+	switch {
+	case n.veth != nil:
+		return UplinkVeth
+	case n.firewall != nil:
+		return UplinkRelay
+	}
+	return ""
+}
+
+// Listening returns the host's address for each entry of AllowListen.
+func (n *Network) Listening() []netip.AddrPort { return n.listening }
+
+// WatchDenials collects denials until stop is called, which returns them in the
+// order of their first occurrence.
+func (n *Network) WatchDenials() (stop func() []Denial) {
+	n.flushLog()
+	end := n.denials.watch()
+	return func() []Denial {
+		n.flushLog()
+		return end()
+	}
+}
+
+func (n *Network) flushLog() {
+	if n.log != nil {
+		n.log.Flush()
+	}
+}
+
+// Close first delivers what the workload sent, so call it once that has ended.
+// The rules stay in force.
+func (n *Network) Close() {
+	n.closing.Do(func() {
+		n.relay.Drain()
+		for _, reader := range []*kernel.Reader{n.hostWatch, n.log} {
+			if reader != nil {
+				reader.Close()
+			}
+		}
+		n.relay.Close()
+		if n.firewall != nil {
+			// Sockets that wait for a last reply would keep the link alive for
+			// minutes, since NAT may be gone before that reply comes.
+			if n.veth != nil && n.veth.Drain() {
+				_ = n.firewall.Seal()
+			}
+			n.firewall.Close()
+		}
+		if n.veth != nil {
+			n.veth.Close()
+		}
+	})
+}
+
+// Uplink says which uplink auto would pick on this host, and why if that is the relay.
+func Uplink() (name, why string, err error) {
+	survey, err := uplink.Look()
+	if err != nil {
+		return "", "", err
+	}
+	if why = uplink.Obstacle(survey); why != "" {
+		return UplinkRelay, why, nil
+	}
+	return UplinkVeth, "", nil
+}
