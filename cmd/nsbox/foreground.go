@@ -104,4 +104,17 @@ func explain(result *nsbox.Result) {
 	} else if result.Reason == nsbox.ReasonLost {
 		warn("the sandbox died, so the command's outcome is unknown")
 	}
+	if !result.Success() {
+		explainDenials(result.Denied)
+	}
+}
+
+func explainDenials(denials []nsbox.Denial) {
+	const shown = 3
+	for _, denial := range denials[:min(len(denials), shown)] {
+		warn("%s", denial.Hint)
+	}
+	if len(denials) > shown {
+		warn("blocked %d more; --result lists them", len(denials)-shown)
+	}
 }

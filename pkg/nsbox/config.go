@@ -153,6 +153,7 @@ type Network struct {
 
 	// AllowListen holds the ports that the host can reach, each as
 	// [[ADDR:]HOSTPORT:]PORT. ADDR is 127.0.0.1 and HOSTPORT is PORT if absent.
+	// HOSTPORT 0 picks a free one; see [Sandbox.Listening].
 	AllowListen []string
 
 	// DNS is the upstream resolver as ADDR[:PORT]. If empty, it is the host's.

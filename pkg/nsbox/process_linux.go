@@ -23,6 +23,7 @@ type confinedProcess struct {
 	relay    *stream.Relay
 	terminal *os.File
 	last     bool
+	denials  func() []Denial
 }
 
 func (s *Sandbox) start(c *Cmd) (process, error) {
@@ -48,7 +49,7 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 	if c.Terminal != nil {
 		request.Terminal, request.Rows, request.Cols = true, c.Terminal.Rows, c.Terminal.Cols
 	}
-	p := &confinedProcess{box: s, relay: relay, last: request.Last}
+	p := &confinedProcess{box: s, relay: relay, last: request.Last, denials: s.network.watchDenials()}
 	p.session, err = s.client.Start(request)
 	runtime.KeepAlive(c.ExtraFiles)
 	relay.CloseChild()
@@ -58,6 +59,7 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 	if err != nil {
 		p.session.Close()
 		relay.Abort()
+		p.denials()
 		return nil, startError(err)
 	}
 	relay.Start(p.terminal, limits.Output, func() { _ = p.kill() })
@@ -125,7 +127,7 @@ func (p *confinedProcess) wait() (*Result, error) {
 	if lost == nil {
 		result = resultOf(exit, p.relay.Exceeded())
 	}
-	result.Enforced = p.box.Enforced()
+	result.Enforced, result.Denied = p.box.Enforced(), p.denials()
 	return result, err
 }
 

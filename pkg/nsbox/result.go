@@ -74,9 +74,14 @@ func (r *Result) String() string {
 
 // A Denial counts the refused attempts to reach one target.
 type Denial struct {
+	// Kind is "network" for a connection, whose Target is HOST:PORT/PROTO, or
+	// "dns" for a name that was not resolved.
 	Kind   string `json:"kind"`
 	Target string `json:"target"`
 	Count  int    `json:"count"`
+
+	// Hint says in one line what was refused, and which rule would allow it.
+	Hint string `json:"hint,omitempty"`
 }
 
 // A Duration is a [time.Duration] that JSON holds as milliseconds.

@@ -13,6 +13,7 @@ import (
 	"github.com/nsbox/nsbox/internal/reexec"
 	"github.com/nsbox/nsbox/pkg/cgroup"
 	"github.com/nsbox/nsbox/pkg/mount"
+	"github.com/nsbox/nsbox/pkg/netfilter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -23,6 +24,9 @@ type platform struct {
 	init   *launch.Init
 	host   *cgroup.Host
 	group  *cgroup.Group
+
+	// network is nil for a sandbox that has only its loopback.
+	network *sandboxNetwork
 
 	// cpuTimeErr says why CPU time cannot be limited, if so.
 	cpuTimeErr error
@@ -41,6 +45,9 @@ type blueprint struct {
 
 	// shares are the host trees to show, which become part of root.
 	shares []*share
+
+	// intercept is read by planNetwork.
+	intercept netfilter.Intercept
 }
 
 // SetInitProgram makes the nsbox executable at path serve as the first process
@@ -61,11 +68,13 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.planWorkspace,
 		s.planVolumes,
 		s.planFilter,
+		s.planNetwork,
 		s.startInit,
 		// From here on, our work overlaps with init's own start-up.
 		s.applyLimits,
 		s.assignIdentity,
 		s.sendSetup,
+		s.startNetwork,
 	}
 	for _, step := range steps {
 		if err := step(b); err != nil {
@@ -73,15 +82,16 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		}
 	}
 	s.sweep()
-	return publicError(s.init.Ready(ctx))
+	if err := s.init.Ready(ctx); err != nil {
+		return publicError(err)
+	}
+	return s.network.await(ctx)
 }
 
 // refuseUnbuilt fails closed on the options that nothing above implements.
 func (s *Sandbox) refuseUnbuilt(*blueprint) error {
-	c, n := s.config, s.config.Network
+	c := s.config
 	for name, set := range map[string]bool{
-		"network": n.AllowInternet || n.AllowLocalNetwork || len(n.AllowList)+len(n.AllowListen) > 0,
-
 		"runtime": c.Runtime.Language != "",
 
 		"image, overlay or snapshot": c.Image != "" || c.Overlay || c.From != "",
