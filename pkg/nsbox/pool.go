@@ -30,6 +30,11 @@ type PoolOptions struct {
 	// MaxWaiting bounds the calls that wait so; further ones fail with
 	// [ErrBusy]. Zero means no bound, and a negative number that none waits.
 	MaxWaiting int
+
+	// Prepare, if not nil, readies each new sandbox, off the caller's path
+	// where it can. [Sandbox.Prepared] gives what it returned. ctx bounds only
+	// the call.
+	Prepare func(ctx context.Context, box *Sandbox) (any, error)
 }
 
 // A Pool keeps fresh sandboxes ready, and hands each out once. It refills and
@@ -78,7 +83,7 @@ func NewPool(ctx context.Context, config Config, options PoolOptions) (*Pool, er
 		wanted:  make(chan struct{}, size),
 		slots:   make(chan struct{}, options.MaxActive),
 	}
-	first, err := p.prepare(ctx)
+	first, err := p.prepare(ctx, config)
 	if err != nil {
 		return nil, err
 	}
@@ -94,8 +99,21 @@ func NewPool(ctx context.Context, config Config, options PoolOptions) (*Pool, er
 	return p, nil
 }
 
-// prepare makes a sandbox to keep ready.
-func (p *Pool) prepare(ctx context.Context) (*Sandbox, error) { return create(ctx, p.config) }
+// prepare makes a sandbox to hand out.
+func (p *Pool) prepare(ctx context.Context, config Config) (*Sandbox, error) {
+	box, err := create(ctx, config)
+	if err != nil || p.options.Prepare == nil {
+		return box, err
+	}
+	if box.prepared, err = p.options.Prepare(ctx, box); err != nil {
+		_ = box.destroy()
+		return nil, err
+	}
+	return box, nil
+}
+
+// Prepared returns what [PoolOptions.Prepare] returned for this sandbox, or nil.
+func (s *Sandbox) Prepared() any { return s.prepared }
 
 // Get returns a fresh sandbox, which the caller must close. If none is ready it
 // makes one. ctx bounds only the wait.
@@ -134,7 +152,7 @@ func (p *Pool) get(ctx context.Context, config Config, fits bool) (*Sandbox, err
 		}
 	} else {
 		p.misses.Add(1)
-		box, err = create(ctx, config)
+		box, err = p.prepare(ctx, config)
 	}
 	if err != nil {
 		p.relinquish()

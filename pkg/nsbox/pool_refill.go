@@ -33,7 +33,7 @@ func (p *Pool) refill() {
 		case <-p.lifetime.Done():
 			return
 		}
-		box, err := p.prepare(p.lifetime)
+		box, err := p.prepare(p.lifetime, p.config)
 		if err == nil {
 			p.ready <- box
 			pause = firstPause

@@ -21,7 +21,8 @@ type Sandbox struct {
 	enforced []string
 
 	// release, if set, closes the sandbox for its pool, off the caller's path.
-	release func()
+	release  func()
+	prepared any
 
 	closing  sync.Once
 	closeErr error
