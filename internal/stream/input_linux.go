@@ -9,13 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func makePipe(ends []int) error { return unix.Pipe2(ends, unix.O_CLOEXEC) }
+
 func (r *Relay) startInput(terminal bool) {
-	// A terminal's master also carries the output, whose copier closes it.
-	end := func() { _ = r.input.Close() }
-	if terminal {
-		// Twice, since the first only flushes an unfinished line.
-		end = func() { _, _ = r.input.WriteString("\x04\x04") }
-	}
+	end := r.inputEnder(terminal)
 	file, isFile := r.streams.Stdin.(*os.File)
 	stop, err := -1, error(nil)
 	if isFile {
@@ -39,29 +36,6 @@ func (r *Relay) startInput(terminal bool) {
 		<-done
 		_ = unix.Close(stop)
 	}
-}
-
-// copyReader copies any reader. A Read cannot be interrupted, so unlike os/exec
-// we do not wait for one that outlasts the command.
-func (r *Relay) copyReader(terminal bool, end func()) {
-	if !terminal {
-		r.stopInput = end
-	}
-	go func() {
-		defer end()
-		buffer := buffers.Get().(*[bufferSize]byte)
-		defer buffers.Put(buffer)
-		for {
-			n, err := r.streams.Stdin.Read(buffer[:])
-			if _, writeErr := r.input.Write(buffer[:n]); writeErr != nil || errors.Is(err, io.EOF) {
-				return
-			}
-			if err != nil {
-				r.fail(err)
-				return
-			}
-		}
-	}()
 }
 
 // A feeder copies a file that others may read after us, as in a shell's "while

@@ -1,3 +1,5 @@
+//go:build linux || darwin
+
 // Package stream carries a command's standard streams through pipes of its own.
 //
 // A workload never holds the caller's descriptors. Through /proc/self/fd it
@@ -80,7 +82,7 @@ func New(streams Streams, terminal bool) (r *Relay, err error) {
 // newPipe returns the end with index ours as a file, and the other as a descriptor.
 func newPipe(ours int) (*os.File, int, error) {
 	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+	if err := makePipe(ends[:]); err != nil {
 		return nil, -1, err
 	}
 	// Neither can fail on a new pipe. The mode is for /dev/stdout and its kin.
@@ -149,6 +151,39 @@ func (r *Relay) Start(terminal *os.File, limit int64, overflow func()) {
 	for _, o := range r.outputs {
 		r.copying.Go(func() { r.copyOutput(o) })
 	}
+}
+
+// inputEnder returns what tells the command that its input has ended.
+func (r *Relay) inputEnder(terminal bool) func() {
+	if !terminal {
+		return func() { _ = r.input.Close() }
+	}
+	// A terminal's master also carries the output, so it stays open. The mark
+	// goes twice, since the first only flushes an unfinished line.
+	return func() { _, _ = r.input.WriteString("\x04\x04") }
+}
+
+// copyReader copies any reader. A Read cannot be interrupted, so unlike os/exec
+// we do not wait for one that outlasts the command.
+func (r *Relay) copyReader(terminal bool, end func()) {
+	if !terminal {
+		r.stopInput = end
+	}
+	go func() {
+		defer end()
+		buffer := buffers.Get().(*[bufferSize]byte)
+		defer buffers.Put(buffer)
+		for {
+			n, err := r.streams.Stdin.Read(buffer[:])
+			if _, writeErr := r.input.Write(buffer[:n]); writeErr != nil || errors.Is(err, io.EOF) {
+				return
+			}
+			if err != nil {
+				r.fail(err)
+				return
+			}
+		}
+	}()
 }
 
 // Finish delivers what the ended command wrote. It returns the outputs that

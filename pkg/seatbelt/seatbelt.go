@@ -31,6 +31,9 @@ type Policy struct {
 
 	// Network allows outgoing connections, other than to the host itself.
 	Network bool
+
+	// Terminal is the device of the command's own terminal, if it has one.
+	Terminal string
 }
 
 // A Grant opens a file or a tree. Where grants nest, the inner one holds.
@@ -79,6 +82,9 @@ func (p Policy) Args(command ...string) ([]string, error) {
 		}
 	}
 	rules = append(rules, pinned...)
+	if p.Terminal != "" {
+		rules = fmt.Appendf(rules, "(allow file-read* file-write-data file-ioctl (literal \"/dev/tty\") (literal %s))\n", param(p.Terminal))
+	}
 	if p.Network {
 		rules = append(rules, networkRules...)
 	}
