@@ -60,8 +60,9 @@ func Receive(socket int, m Message) error {
 		return err
 	}
 	err := retry(receive)
-	if errors.Is(err, unix.ECONNRESET) {
-		// The peer left something unread. What it sent before that is still queued.
+	if errors.Is(err, unix.ECONNRESET) || err == nil && size == 0 {
+		// A packet may still be queued: the peer left something unread, or it
+		// sent and closed between the kernel's looks at the queue and at the peer.
 		err = retry(receive)
 	}
 	if err != nil {
