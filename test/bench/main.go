@@ -19,6 +19,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/nsbox/nsbox/test/testnet"
 )
 
 // A Suite measures one area of the product.
@@ -26,8 +28,8 @@ type Suite struct {
 	Name string
 	Run  func(b *Bench) error
 
-	// OwnNetwork runs the suite in a process with a network namespace of its
-	// own, which has no route out and whose loopback is down. It needs root.
+	// OwnNetwork runs the suite in a process of its own, inside a sealed network;
+	// see [testnet.Inside].
 	OwnNetwork bool
 }
 
@@ -102,6 +104,6 @@ func runInOwnNetwork(name string, opts options) error {
 	cmd := exec.Command("/proc/self/exe", "-only", name, fmt.Sprint("-quick=", opts.quick), fmt.Sprint("-strict=", opts.strict))
 	cmd.Env = append(os.Environ(), ownNetworkVariable+"=1")
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	testnet.Seal(cmd)
 	return cmd.Run()
 }

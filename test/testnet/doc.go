@@ -5,7 +5,7 @@
 //	host      wan0  198.51.100.2/24, 2001:db8:1::2/64    default routes
 //	          lan0  192.168.77.1/24, fd00:77::1/64
 //	          lo    127.0.0.53:53, the stub in /etc/resolv.conf
-//	internet  all of 203.0.113.0/24 and 2001:db8:2::/64, and 198.51.100.1
+//	internet  203.0.113.0/24 (also under 64:ff9b::/96), 2001:db8:2::/64, 198.51.100.1
 //	LAN       192.168.77.128/25, fd00:77::10, and link-local 169.254.77.10
 //
 // A test starts with [Enter], which runs it again in there under the same uid,

@@ -89,7 +89,7 @@ var inside = sync.OnceValues(func() (*World, error) {
 func placeOf(addr netip.Addr) place {
 	in := func(cidr string) bool { return netip.MustParsePrefix(cidr).Contains(addr) }
 	switch {
-	case in("203.0.113.0/24"), in("2001:db8:2::/64"), in("198.51.100.1/32"):
+	case in("203.0.113.0/24"), in("2001:db8:2::/64"), in(nat64), in("198.51.100.1/32"):
 		return internet
 	case in(LAN + "/32"), in("192.168.77.128/25"), in(LAN6 + "/128"), in(LinkLocal + "/32"):
 		return lan

@@ -112,6 +112,9 @@ func serveSocket(conn int, places []netns.NsHandle) error {
 	return errors.Join(unix.Sendmsg(conn, request[:], unix.UnixRights(fd), nil, 0), unix.Close(fd))
 }
 
+// nat64 is 203.0.113.0/24 as a NAT64 gateway would offer it.
+const nat64 = "64:ff9b::cb00:7100/120"
+
 // A port is one end of a link, with what is configured on it.
 type port struct {
 	name   string
@@ -130,7 +133,7 @@ var layout = map[place][]port{
 	internet: {
 		{name: "eth0", addrs: []string{"198.51.100.1/24", "2001:db8:1::1/64"},
 			routes: [][2]string{{"192.168.77.0/24", "198.51.100.2"}},
-			owns:   []string{"203.0.113.0/24", "2001:db8:2::/64"}},
+			owns:   []string{"203.0.113.0/24", "2001:db8:2::/64", nat64}},
 	},
 	lan: {
 		{name: "eth0", addrs: []string{"192.168.77.10/24", "fd00:77::10/64", "169.254.77.10/24"},
