@@ -34,6 +34,16 @@ func (s *server) perform(call *Call) ([]int, error) {
 		return nil, nil
 	case Sockets:
 		return makeSockets(call.Numbers)
+	case Layer:
+		layer, ok := s.layers[call.Path]
+		if !ok {
+			return nil, failed("find the layer of", call.Path, unix.ENOENT)
+		}
+		fd, err := unix.FcntlInt(uintptr(layer), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			return nil, err
+		}
+		return []int{fd}, nil
 	case Discard:
 		for _, fd := range call.FDs {
 			s.discard(fd)

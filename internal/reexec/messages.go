@@ -192,6 +192,7 @@ const (
 	Sockets           // one for each domain, type and protocol in Numbers; replies with them
 	Discard           // whatever is written to FDs, until they close
 	Ping              // nothing
+	Layer             // replies with the directory that takes the writes to the mount at Path
 )
 
 // KeepTime is the time that Chtimes leaves unchanged.

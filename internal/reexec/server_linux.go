@@ -7,12 +7,15 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/pkg/mount"
 )
 
 // A server is init once the sandbox is built.
 type server struct {
-	setup *Setup
-	epoll int
+	setup  *Setup
+	epoll  int
+	layers mount.Layers
 
 	// spawned wakes the reaper, which cannot wait while there is no child.
 	spawned chan struct{}
@@ -30,7 +33,7 @@ func newServer(setup *Setup) (*server, error) {
 	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, failed("create epoll", "", err)
 	}
-	if err := prepare(setup); err != nil {
+	if err := s.prepare(setup); err != nil {
 		return nil, err
 	}
 	setup.Plan, setup.Filter = nil, nil

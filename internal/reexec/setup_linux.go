@@ -75,7 +75,7 @@ func replyTo(err error, fds ...int) *Reply {
 }
 
 // prepare builds the sandbox around this process.
-func prepare(setup *Setup) error {
+func (s *server) prepare(setup *Setup) (err error) {
 	// Before mounting, so that all that init creates belongs to the workload.
 	if err := becomeUser(setup); err != nil {
 		return failed("change to the sandbox's user", "", err)
@@ -90,7 +90,7 @@ func prepare(setup *Setup) error {
 	if err := configureNamespaces(setup); err != nil {
 		return err
 	}
-	if err := mount.Enter(setup.Plan); err != nil {
+	if s.layers, err = mount.Enter(setup.Plan); err != nil {
 		return err
 	}
 	return confineThread(setup.Filter)

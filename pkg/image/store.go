@@ -92,7 +92,7 @@ func Open(reference string) (*Image, error) {
 	return opened(name, tree)
 }
 
-// OpenPin opens the image that is pinned at path. It has no Reference.
+// OpenPin opens the image that is pinned at path. Its Reference is empty.
 func OpenPin(path string) (*Image, error) {
 	s, err := store()
 	if err != nil {
@@ -121,8 +121,8 @@ func List() ([]Info, error) {
 	return infos, err
 }
 
-// Remove removes a reference. The files go too, unless another reference, a
-// sandbox or a snapshot still uses them.
+// Remove removes a reference. The files go too, unless another reference or a
+// sandbox still uses them.
 func Remove(reference string) error {
 	s, name, err := locate(reference)
 	if err != nil {

@@ -27,6 +27,13 @@ func (e *Error) Unwrap() error { return e.Err }
 // and lies in a host directory, where none is ever created.
 const StepMountPoint = "find mount point"
 
+// StepOverlay is the Step of an [Error] for an overlay that could not be mounted.
+const StepOverlay = "mount an overlay on"
+
+// Layers holds, by target, an open directory that has all that is written to an
+// Overlay or a writable Tmpfs.
+type Layers map[string]int
+
 // A builder holds a root while it is made.
 type builder struct {
 	tree
@@ -36,33 +43,37 @@ type builder struct {
 
 	// seal holds the mounts to make read-only once they are filled.
 	seal []int
+
+	layers Layers
 }
 
 // Enter builds the planned root and makes it the root of the calling process.
 // Nothing of the old one stays reachable. It closes every Tree in the plan.
-func Enter(plan rootfs.Plan) error {
+func Enter(plan rootfs.Plan) (Layers, error) {
 	if len(plan) == 0 || plan[0].Target != "/" {
-		return &Error{"mount", "/", unix.EINVAL}
+		return nil, &Error{"mount", "/", unix.EINVAL}
 	}
-	var b builder
+	b := builder{layers: Layers{}}
 	if err := b.mountRoot(plan); err != nil {
-		return describe(plan[0], err)
+		return nil, describe(plan[0], err)
 	}
 	for _, op := range plan[1:] {
 		if err := b.apply(op); err != nil {
-			return describe(op, err)
+			return nil, describe(op, err)
 		}
 	}
 	if err := b.pivot(); err != nil {
-		return &Error{"pivot into", "the new root", err}
+		return nil, &Error{"pivot into", "the new root", err}
 	}
-	return nil
+	return b.layers, nil
 }
 
 func describe(op rootfs.Op, err error) error {
 	switch {
 	case errors.Is(err, errForeign):
 		return &Error{StepMountPoint, op.Target, unix.ENOENT}
+	case op.Kind == rootfs.Overlay:
+		return &Error{StepOverlay, op.Source, err}
 	case !op.Kind.Mounts():
 		return &Error{"create", op.Target, err}
 	case op.Source != "" && op.Source != op.Target:
@@ -111,10 +122,13 @@ func (b *builder) apply(op rootfs.Op) error {
 		}
 		return err
 	}
-	if op.Kind == rootfs.Tmpfs && !op.Writable {
-		b.seal = append(b.seal, source)
-	} else {
+	switch {
+	case op.Kind != rootfs.Tmpfs:
 		defer closeFD(source)
+	case op.Writable:
+		b.layers[op.Target] = source
+	default:
+		b.seal = append(b.seal, source)
 	}
 	isDir, err := isDirectory(source)
 	if err != nil {

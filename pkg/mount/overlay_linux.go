@@ -56,7 +56,13 @@ func (b *builder) newOverlay(op rootfs.Op, target int, prepare func(lower, upper
 	if err != nil {
 		return -1, err
 	}
-	defer closeFD(upper)
+	b.layers[op.Target] = upper
+	// The overlay's own root takes its mode from here.
+	if op.Mode != 0 {
+		if err := unix.Chmod("upper", op.Mode); err != nil {
+			return -1, err
+		}
+	}
 	if err := prepare(lower, upper); err != nil {
 		return -1, err
 	}

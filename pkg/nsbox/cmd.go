@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path"
+	"slices"
 	"syscall"
 	"time"
 )
@@ -99,16 +100,21 @@ func oneShot(ctx context.Context, open func(context.Context) (*Sandbox, error), 
 	return cmd
 }
 
-// Main prepares the config's main command: StartCmd with StartArgs.
+// Main prepares the config's main command: StartCmd with StartArgs. On an image
+// they follow its entrypoint, and default to its command.
 func (s *Sandbox) Main(ctx context.Context) *Cmd {
 	return &Cmd{Args: s.mainArgs(), ctx: ctx, box: s}
 }
 
 func (s *Sandbox) mainArgs() []string {
-	if s.config.StartCmd == "" {
-		return s.config.StartArgs
+	args := s.config.StartArgs
+	if s.config.StartCmd != "" {
+		args = append([]string{s.config.StartCmd}, args...)
 	}
-	return append([]string{s.config.StartCmd}, s.config.StartArgs...)
+	if len(args) == 0 {
+		args = s.defaultArgs
+	}
+	return slices.Concat(s.entrypoint, args)
 }
 
 // Start starts the command, and returns once its program is executing. The

@@ -13,7 +13,8 @@ type Config struct {
 	ProjectDir string
 
 	// WorkDir is where the workspace appears, and the working directory of
-	// commands. If empty, it is /workspace.
+	// commands. If empty, it is /workspace, or without a ProjectDir the
+	// image's or the snapshot's.
 	WorkDir string
 
 	// Volumes are further host files and directories.
@@ -49,14 +50,17 @@ type Config struct {
 	Seccomp string
 
 	// Rootfs is a directory to use, read-only, as the base of the root in place
-	// of the host's system directories. Image is a stored OCI image to use so.
+	// of the host's system directories. Image is a stored OCI image to use so,
+	// under a private layer that takes the writes.
 	Rootfs string
 	Image  string
 
-	// Overlay leaves ProjectDir untouched and keeps writes apart for review.
+	// Overlay leaves ProjectDir untouched and keeps writes apart for review;
+	// see [Sandbox.Diff] and [Sandbox.Commit].
 	Overlay bool
 
-	// From names a snapshot whose files the sandbox starts with.
+	// From names a snapshot whose files the sandbox starts with. A
+	// ProjectDir takes the place of its workspace.
 	From string
 
 	Secrets []Secret

@@ -20,6 +20,9 @@ type Sandbox struct {
 
 	enforced []string
 
+	// entrypoint and defaultArgs are the image's.
+	entrypoint, defaultArgs []string
+
 	// release, if set, closes the sandbox for its pool, off the caller's path.
 	release  func()
 	prepared any

@@ -28,6 +28,8 @@ type platform struct {
 	// network is nil for a sandbox that has only its loopback.
 	network *sandboxNetwork
 
+	storage storage
+
 	// cpuTimeErr says why CPU time cannot be limited, if so.
 	cpuTimeErr error
 
@@ -65,7 +67,10 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 	steps := []func(*blueprint) error{
 		s.refuseUnbuilt,
 		s.checkLimits,
+		s.openStores,
+		s.planBase,
 		s.planWorkspace,
+		s.planHome,
 		s.planVolumes,
 		s.planFilter,
 		s.planNetwork,
@@ -74,6 +79,7 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.applyLimits,
 		s.assignIdentity,
 		s.sendSetup,
+		s.noteCovered,
 		s.startNetwork,
 	}
 	for _, step := range steps {
@@ -93,8 +99,6 @@ func (s *Sandbox) refuseUnbuilt(*blueprint) error {
 	c := s.config
 	for name, set := range map[string]bool{
 		"runtime": c.Runtime.Language != "",
-
-		"image, overlay or snapshot": c.Image != "" || c.Overlay || c.From != "",
 
 		"secrets or devices": len(c.Secrets)+len(c.Devices) > 0 || c.GPU != "",
 	} {
@@ -161,6 +165,8 @@ func publicError(err error) error {
 	switch {
 	case failure.Step == mount.StepMountPoint:
 		public.Fix = "it lies in a host directory, where nsbox creates nothing: create it there, or choose another target"
+	case failure.Step == mount.StepOverlay && errors.Is(err, unix.EINVAL):
+		public.Fix = "an overlay needs a directory with nothing mounted beneath it, on a file system that overlayfs supports"
 	case errors.Is(err, unix.ENOSYS):
 		public.Err = fmt.Errorf("%w: %w", failure.Err, errors.ErrUnsupported)
 		public.Fix = "nsbox needs Linux 6.1 or later, and no outer filter that hides its calls; run nsbox doctor"

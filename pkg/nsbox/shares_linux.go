@@ -43,25 +43,6 @@ func (b *blueprint) close() {
 	}
 }
 
-func (s *Sandbox) planWorkspace(b *blueprint) error {
-	c := s.config
-	if c.Rootfs != "" {
-		// The upper layer holds only mount points and the generated /etc.
-		if err := b.addDirectory("rootfs", rootfs.Op{Kind: rootfs.Overlay, Source: c.Rootfs, Target: "/"}); err != nil {
-			return err
-		}
-	}
-	if c.ProjectDir != "" {
-		return b.addDirectory("workspace", rootfs.Op{Kind: rootfs.Bind, Source: c.ProjectDir, Target: c.WorkDir, Writable: true})
-	}
-	// A volume may serve as the working directory.
-	if !slices.ContainsFunc(c.Volumes, func(v Volume) bool { return rootfs.Within(c.WorkDir, v.target()) }) {
-		b.root.Extra = append(b.root.Extra,
-			rootfs.Op{Kind: rootfs.Tmpfs, Target: c.WorkDir, Size: max(c.Limits.Disk, 0), Mode: 0o755, Writable: true})
-	}
-	return checkTarget("workdir", c.WorkDir)
-}
-
 func (v Volume) target() string {
 	if v.Target != "" {
 		return path.Clean(v.Target)

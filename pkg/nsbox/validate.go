@@ -25,7 +25,9 @@ const (
 
 // withDefaults returns the config that holds, with Unlimited as it was.
 func (c Config) withDefaults() Config {
-	c.WorkDir = path.Clean(cmp.Or(c.WorkDir, defaultWorkDir))
+	if c.WorkDir != "" || !c.storedWorkDir() {
+		c.WorkDir = path.Clean(cmp.Or(c.WorkDir, defaultWorkDir))
+	}
 	l := &c.Limits
 	l.Memory = cmp.Or(l.Memory, DefaultMemory)
 	l.Tmp = cmp.Or(l.Tmp, DefaultTmp)
@@ -34,6 +36,9 @@ func (c Config) withDefaults() Config {
 	l.Pids = cmp.Or(l.Pids, DefaultPids)
 	return c
 }
+
+// storedWorkDir reports whether an image or a snapshot supplies the working directory.
+func (c Config) storedWorkDir() bool { return c.ProjectDir == "" && (c.Image != "" || c.From != "") }
 
 func (c Config) validate() error {
 	texts := []string{c.Name, c.ProjectDir, c.WorkDir, c.StartCmd, c.Seccomp, c.Rootfs, c.CgroupParent}
@@ -49,7 +54,7 @@ func (c Config) validate() error {
 	switch {
 	case len(c.Volumes) > maxVolumes:
 		return invalid("volumes", fmt.Sprintf("%d are more than the limit of %d; mount a common parent", len(c.Volumes), maxVolumes))
-	case c.WorkDir != "" && (!path.IsAbs(c.WorkDir) || path.Clean(c.WorkDir) == "/"):
+	case c.WorkDir != "" && (!path.IsAbs(c.WorkDir) || path.Clean(c.WorkDir) == "/" && !c.storedWorkDir()):
 		return invalid("workdir "+printable(c.WorkDir), "it must be an absolute path below /, such as "+defaultWorkDir)
 	case c.Rootfs != "" && c.Image != "":
 		return invalid("root", "give a rootfs or an image, not both")

@@ -11,7 +11,7 @@ import (
 )
 
 // Flatten copies what a stack of layers shows, topmost first, to a new plain
-// directory. It returns the bytes of disk that the files take.
+// directory. It returns the bytes of disk that the copied files take.
 //
 // Modes, modification times, holes and hard links are kept. Owners, set-id
 // bits, extended attributes and devices are not.
@@ -116,6 +116,8 @@ func (c *copier) entry(dst *dir, stack []*dir, name string) error {
 	switch kind := st.Mode & unix.S_IFMT; {
 	case kind == unix.S_IFDIR:
 		err = c.subdirectory(dst, stack, name, &st)
+	case kind == unix.S_IFREG && src.shared && unix.Linkat(src.fd, name, dst.fd, name, 0) == nil:
+		return nil
 	case kind == unix.S_IFREG:
 		err = c.file(dst, src, name)
 	case kind == unix.S_IFLNK:

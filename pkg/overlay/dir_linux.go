@@ -56,6 +56,9 @@ type tree struct {
 
 	// owner, if set, is the user whose view of the tree must not be exceeded.
 	owner *stat
+
+	shared bool
+	except map[string]bool
 }
 
 // A dir is an open directory. A nil dir is an empty one.
@@ -68,14 +71,17 @@ type dir struct {
 }
 
 func openLayer(layer Layer) (*dir, error) {
-	if !layer.Host {
-		return openRoot(layer.Dir, &tree{unlock: 0o500})
+	t := &tree{unlock: 0o500, shared: layer.Shared, except: map[string]bool{}}
+	for _, name := range layer.Except {
+		t.except[name] = true
 	}
-	var owner stat
-	if err := unix.Fstat(int(layer.Dir.Fd()), &owner.Stat_t); err != nil {
-		return nil, &fs.PathError{Op: "stat", Path: layer.Dir.Name(), Err: err}
+	if layer.Host {
+		t.unlock, t.owner = 0, &stat{}
+		if err := unix.Fstat(int(layer.Dir.Fd()), &t.owner.Stat_t); err != nil {
+			return nil, &fs.PathError{Op: "stat", Path: layer.Dir.Name(), Err: err}
+		}
 	}
-	return openRoot(layer.Dir, &tree{owner: &owner})
+	return openRoot(layer.Dir, t)
 }
 
 func openRoot(root *os.File, t *tree) (*dir, error) {
@@ -143,7 +149,7 @@ func (d *dir) fail(op, name string, err error) error {
 
 func (d *dir) lstat(name string) (stat, error) {
 	var st stat
-	if d == nil {
+	if d == nil || len(d.except) > 0 && d.except[d.join(name)] {
 		return st, nil
 	}
 	err := unix.Fstatat(d.fd, name, &st.Stat_t, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT)

@@ -13,6 +13,14 @@ type Layer struct {
 	// order to read it, and what its owner could not read is neither copied nor
 	// shown, even to root.
 	Host bool
+
+	// Shared marks a tree that never changes, on the file system that it is
+	// copied to. Its files are linked there rather than copied.
+	Shared bool
+
+	// Except lists paths to pass over as if they were absent: those that other
+	// mounts hid from the workload.
+	Except []string
 }
 
 // A Workspace is an upper layer and the directory that it was mounted over.

@@ -1,12 +1,8 @@
 // Package snapshot keeps copies of a sandbox's files under names. A snapshot
-// never changes, and does not depend on the host directory that it came from.
+// never changes, and does not depend on the directory or image that it came from.
 //
-// Beside its meta.json, a snapshot's directory holds:
-//
-//	workspace/  the whole workspace
-//	home/       the whole home directory, unless that was empty
-//	root/       with an image, an overlay layer of the changes to its root
-//	image       with an image, the pin that keeps it
+// Beside its meta.json, a snapshot's directory holds one plain tree for each
+// [Part] that the sandbox had.
 package snapshot
 
 import (
@@ -16,6 +12,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,63 +32,61 @@ var (
 // Info describes a snapshot.
 type Info struct {
 	Name    string    `json:"name"`
-	Size    int64     `json:"sizeBytes"`
 	Created time.Time `json:"created"`
+
+	// Size leaves out the files that it shares with an image.
+	Size int64 `json:"sizeBytes"`
 
 	// Image is the reference of the image that the sandbox ran on, if any.
 	Image string `json:"image,omitempty"`
 }
 
+// A Part is one of the trees in a snapshot.
+type Part string
+
+// The parts of a snapshot.
+const (
+	Workspace Part = "workspace"
+	Home      Part = "home"
+	Root      Part = "root" // of a sandbox that ran on an image
+)
+
+// Settings are what a sandbox needs to use the files as their maker did.
+type Settings struct {
+	WorkDir string `json:"workDir"`
+
+	// Image and Config describe the image that Root came from.
+	Image  string       `json:"image,omitempty"`
+	Config image.Config `json:"config,omitzero"`
+}
+
 type contents struct {
-	Image string `json:"image,omitempty"`
-	Home  bool   `json:"home,omitempty"`
+	Settings
+	Parts []Part `json:"parts"`
 }
 
 // A Source is a sandbox's files. Each stack of layers has its topmost first.
 type Source struct {
-	Workspace []overlay.Layer
-	Home      []overlay.Layer
-
-	// Root holds the layers above Image, if there is one.
-	Root  []overlay.Layer
-	Image *image.Image
+	Settings
+	Parts map[Part][]overlay.Layer
 }
 
 // A Snapshot stays on disk until it is closed, even if it is removed meanwhile.
 type Snapshot struct {
-	Info
-	home bool
-	tree *treestore.Tree
+	Info     Info
+	Settings Settings
+
+	parts []Part
+	tree  *treestore.Tree
 }
 
-// Workspace returns the directory of the workspace.
-func (s *Snapshot) Workspace() string { return s.tree.Path("workspace") }
-
-// Home returns the home directory, or "" if it was empty.
-func (s *Snapshot) Home() string {
-	if !s.home {
+// Dir returns the directory of a part, or "" if the snapshot has none. Nothing
+// may change it.
+func (s *Snapshot) Dir(part Part) string {
+	if !slices.Contains(s.parts, part) {
 		return ""
 	}
-	return s.tree.Path("home")
-}
-
-// Root returns the layer to put over the image, or "" if there is none.
-func (s *Snapshot) Root() string {
-	if s.Image == "" {
-		return ""
-	}
-	return s.tree.Path("root")
-}
-
-// OpenImage opens the very image that the snapshot was taken on, whatever its
-// reference means now.
-func (s *Snapshot) OpenImage() (*image.Image, error) {
-	opened, err := image.OpenPin(s.tree.Path("image"))
-	if err != nil {
-		return nil, fmt.Errorf("image %s of snapshot %s: %w", s.Image, s.Name, err)
-	}
-	opened.Reference = s.Image
-	return opened, nil
+	return s.tree.Path(string(part))
 }
 
 // Pin keeps the snapshot for as long as a new file at path, in the state
@@ -117,7 +112,7 @@ func locate(name string) (treestore.Store, error) {
 func describe(name string, meta treestore.Meta) (*Snapshot, error) {
 	var c contents
 	err := json.Unmarshal(meta.Data, &c)
-	return &Snapshot{Info: Info{Name: name, Size: meta.Size, Created: meta.Created, Image: c.Image}, home: c.Home}, err
+	return &Snapshot{Info: Info{Name: name, Size: meta.Size, Created: meta.Created, Image: c.Image}, Settings: c.Settings, parts: c.Parts}, err
 }
 
 func opened(name string, tree *treestore.Tree) (*Snapshot, error) {
@@ -161,27 +156,22 @@ func Create(ctx context.Context, name string, src Source) (Info, error) {
 }
 
 func fill(ctx context.Context, tree *treestore.Tree, src Source) error {
-	workspace, err := overlay.Flatten(ctx, tree.Path("workspace"), src.Workspace...)
-	if err != nil {
-		return err
-	}
-	home, err := overlay.Flatten(ctx, tree.Path("home"), src.Home...)
-	if err != nil {
-		return err
-	}
-	// An empty one would cost each start an overlay.
-	c := contents{Home: os.Remove(tree.Path("home")) != nil}
-	var root int64
-	if src.Image != nil {
-		c.Image = src.Image.Reference
-		if root, err = overlay.Squash(ctx, tree.Path("root"), src.Root...); err != nil {
+	c := contents{Settings: src.Settings}
+	var total int64
+	for _, part := range []Part{Workspace, Home, Root} {
+		if len(src.Parts[part]) == 0 {
+			continue
+		}
+		size, err := overlay.Flatten(ctx, tree.Path(string(part)), src.Parts[part]...)
+		if err != nil {
 			return err
 		}
-		if err := src.Image.Pin(tree.Path("image")); err != nil {
-			return err
+		// An empty home would cost each start an overlay.
+		if part != Home || os.Remove(tree.Path(string(part))) != nil {
+			c.Parts, total = append(c.Parts, part), total+size
 		}
 	}
-	return tree.Seal(workspace+home+root, c)
+	return tree.Seal(total, c)
 }
 
 // Open opens a snapshot.
@@ -237,20 +227,17 @@ func Remove(name string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.Remove(name); errors.Is(err, fs.ErrNotExist) {
+	if err = s.Remove(name); errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w: %s", ErrNotFound, name)
-	} else if err != nil {
-		return err
 	}
-	return image.Collect()
+	return err
 }
 
-// Collect frees the space of removed snapshots, and then of removed images,
-// that are no longer in use.
+// Collect frees the space of removed snapshots that are no longer in use.
 func Collect() error {
 	s, err := store()
 	if err != nil {
 		return err
 	}
-	return errors.Join(s.Collect(), image.Collect())
+	return s.Collect()
 }
