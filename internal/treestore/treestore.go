@@ -46,6 +46,7 @@ type Meta struct {
 type Tree struct {
 	Meta
 	store Store
+	name  string // that it was opened by
 	lock  *os.File
 }
 
@@ -63,6 +64,16 @@ func (t *Tree) Path(elem ...string) string {
 	return t.store.path("trees", t.ID, filepath.Join(elem...))
 }
 
+// Release is like Close. If the tree was opened by a pin, or by a name that it
+// has lost since, it also removes the tree unless something else keeps it.
+func (t *Tree) Release() error {
+	err := t.Close()
+	if target, _ := os.Readlink(t.store.link(t.name)); filepath.Base(target) != t.ID {
+		err = errors.Join(err, t.store.collect(t.ID))
+	}
+	return err
+}
+
 // Close lets go of the tree.
 func (t *Tree) Close() error {
 	// A child that is between fork and exec shares the lock.
@@ -76,7 +87,11 @@ func (s Store) Open(name string) (*Tree, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.OpenID(filepath.Base(target))
+	tree, err := s.OpenID(filepath.Base(target))
+	if err == nil {
+		tree.name = name
+	}
+	return tree, err
 }
 
 // OpenID opens a tree, named or not.

@@ -46,7 +46,7 @@ type Image struct {
 func (i *Image) Root() string { return i.tree.Path("root") }
 
 // Close lets go of the image.
-func (i *Image) Close() error { return i.tree.Close() }
+func (i *Image) Close() error { return i.tree.Release() }
 
 // Pin keeps the image for as long as a new file at path, in the state
 // directory, exists.

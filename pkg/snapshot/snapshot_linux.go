@@ -94,7 +94,7 @@ func (s *Snapshot) Dir(part Part) string {
 func (s *Snapshot) Pin(path string) error { return s.tree.Pin(path) }
 
 // Close lets go of the snapshot.
-func (s *Snapshot) Close() error { return s.tree.Close() }
+func (s *Snapshot) Close() error { return s.tree.Release() }
 
 func store() (treestore.Store, error) {
 	dir, err := statedir.Path("snapshots")
