@@ -22,8 +22,12 @@ deps:
 test: deps lint cross test-unit test-root test-user test-guest
 
 test-long: export NSBOX_TEST_LONG = 1
-test-long: test
+test-long: bin/test/debian test
 	KERNEL=6.1 test/run guest $(ARGS)
+
+bin/test/debian: | deps
+	mkdir -p $(@D)
+	test/debian-image $@
 
 test-unit:
 	go test -race -tags $(TAGS) -exec $(CURDIR)/test/offline -timeout 30m $$(go list -tags $(TAGS) ./... | grep -v /test/integration$$)
