@@ -110,7 +110,7 @@ func TestErrorsNameTheFileAndKey(t *testing.T) {
 	}
 	for _, test := range []struct{ name, text, want string }{
 		{"c.yaml", "name: a\nlimits:\n  memory: 1G", `:3: unknown key "limits.memory"; the nearest known key is "limits.mem"`},
-		{"c.json", "{\n\"netwrok\": {}}", `:2: unknown key "netwrok"; the nearest known key is "network"`},
+		{"c.json", "{\n\"nettwork\": {}}", `:2: unknown key "nettwork"; the nearest known key is "network"`},
 		{"c.yaml", "timeout: 1s", `nearest known key is "limits.timeout"`},
 		{"c.yaml", "network: {allow_internet: true}", `nearest known key is "network.allowInternet"`},
 		{"c.yaml", "limits.mem: 1", `put "mem" inside "limits"`},

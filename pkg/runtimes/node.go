@@ -20,9 +20,14 @@ const packageJSON = "package.json"
 
 func node() *Language {
 	return &Language{
-		Command:  "node",
-		Find:     search{commands: []string{"node", "nodejs"}, inspect: inspectNode, managed: managedNodes}.all,
-		CodeFlag: "-e",
+		Command: "node",
+		Find:    search{commands: []string{"node", "nodejs"}, inspect: inspectNode, managed: managedNodes}.all,
+		CodeArgs: func(code string) []string {
+			if code == "" || code[0] == '-' { // node would take it for a missing argument
+				code = " " + code
+			}
+			return []string{"-e", code, "--"}
+		},
 		Loader: func(path string) string {
 			return fmt.Sprintf("(0, eval)(require('fs').readFileSync(%q, 'utf8'))", path)
 		},
@@ -30,7 +35,7 @@ func node() *Language {
 		Inputs:       nodeInputs,
 		Install:      installNode,
 		InstallerEnv: []string{"NPM_", "NODE_EXTRA_CA_CERTS"},
-		warm:         warmNode(),
+		Warm:         warmNode(),
 	}
 }
 
@@ -47,12 +52,8 @@ func inspectNode(found *Interpreter) bool {
 func setUpNode(l Layout) Setup {
 	bin := path.Dir(l.Interpreter.Executable)
 	setup := Setup{
-		Path: []string{OwnDir + "/bin"},
-		Env:  []string{"NPM_CONFIG_PREFIX=" + OwnDir, "NPM_CONFIG_UPDATE_NOTIFIER=false", "NODE_PATH=" + OwnDir + "/lib/node_modules"},
-		Files: []File{
-			{OwnDir + "/bin/node", l.Interpreter.Executable, fs.ModeSymlink},
-			{OwnDir + "/lib/node_modules", "", fs.ModeDir | 0o755},
-		},
+		Env:   []string{"NPM_CONFIG_PREFIX=" + OwnDir, "NPM_CONFIG_UPDATE_NOTIFIER=false", "NODE_PATH=" + OwnDir + "/lib/node_modules"},
+		Files: []File{{OwnDir + "/lib/node_modules", "", fs.ModeDir | 0o755}},
 	}
 	switch {
 	case l.Building:

@@ -26,7 +26,7 @@ func python() *Language {
 	return &Language{
 		Command:  "python3",
 		Find:     search{commands: commands, inspect: inspectPython, unshim: unshimPyenv, managed: managedPythons}.all,
-		CodeFlag: "-c",
+		CodeArgs: func(code string) []string { return []string{"-c", code} },
 		Loader: func(path string) string {
 			return fmt.Sprintf("exec(compile(__import__('pathlib').Path(%q).read_text('utf-8'), '<string>', 'exec'))", path)
 		},
@@ -34,7 +34,7 @@ func python() *Language {
 		Inputs:       pythonInputs,
 		Install:      installPython,
 		InstallerEnv: []string{"PIP_", "REQUESTS_CA_BUNDLE", "CMAKE_"},
-		warm:         warmPython(),
+		Warm:         warmPython(),
 	}
 }
 
@@ -90,14 +90,11 @@ func setUpPython(l Layout) Setup {
 	pip := "#!/bin/sh\nexec " + OwnDir + "/bin/python -m pip \"$@\"\n"
 
 	setup := Setup{
-		Executable: OwnDir + "/bin/python",
-		Path:       []string{OwnDir + "/bin"},
-		Env:        []string{"VIRTUAL_ENV=" + OwnDir, "PIP_DISABLE_PIP_VERSION_CHECK=1"},
+		Env: []string{"VIRTUAL_ENV=" + OwnDir, "PIP_DISABLE_PIP_VERSION_CHECK=1"},
 		Files: []File{
 			{OwnDir + "/pyvenv.cfg", fmt.Sprintf("home = %s\ninclude-system-site-packages = %t\nversion = %s\n",
 				path.Dir(base), !l.Shared && !l.Building, l.Interpreter.Version), 0o644},
 			{OwnDir + "/bin/python", base, fs.ModeSymlink},
-			{OwnDir + "/bin/python3", base, fs.ModeSymlink},
 			{OwnDir + "/bin/" + name, base, fs.ModeSymlink},
 			{OwnDir + "/bin/pip", pip, 0o755},
 			{OwnDir + "/bin/pip3", pip, 0o755},

@@ -36,11 +36,12 @@ type Language struct {
 	// is [InSystem] of Command.
 	Find iter.Seq[Interpreter]
 
-	// CodeFlag makes the interpreter run its next argument, as -c does.
-	CodeFlag string
+	// CodeArgs returns the arguments that make the interpreter run code, as -c
+	// does. The program's own follow them. If nil, code is run from a file.
+	CodeArgs func(code string) []string
 
-	// Loader returns code that runs the file at path as if it had followed
-	// CodeFlag. It serves programs that are too long for an argument.
+	// Loader returns code that runs the file at path as if CodeArgs had been
+	// given its text. It serves programs that are too long for an argument.
 	Loader func(path string) string
 
 	// Setup returns what the interpreter needs beyond its prefix.
@@ -57,7 +58,8 @@ type Language struct {
 	// InstallerEnv holds the prefixes of the variables that Install gets to see.
 	InstallerEnv []string
 
-	warm *Warm
+	// Warm is nil if the interpreter cannot be started ahead of its program.
+	Warm *Warm
 }
 
 // A Layout is what [Language.Setup] has to go on.
@@ -71,10 +73,7 @@ type Layout struct {
 
 // A Setup adds to a sandbox.
 type Setup struct {
-	// Executable, if set, is run in place of the Interpreter's.
-	Executable string
-
-	// Path goes in front of PATH.
+	// Path goes in front of PATH, behind OwnDir/bin.
 	Path []string
 
 	// Env holds KEY=VALUE entries, which the config's can override.
@@ -109,8 +108,8 @@ func locked(use func(map[string]*Language)) {
 
 // Register adds a language, or replaces the one of that name.
 func Register(name string, language Language) {
-	if name == "" || strings.ContainsAny(name, "@/ ") || language.Command == "" {
-		panic(fmt.Sprintf("nsbox: the runtime %q needs a plain name and a Command", name))
+	if name == "" || strings.ContainsAny(name, "@/ ") || language.Command == "" || strings.Contains(language.Command, "/") {
+		panic(fmt.Sprintf("nsbox: the runtime %q needs a plain name and a plain Command", name))
 	}
 	if language.Find == nil {
 		language.Find = InSystem(language.Command)
@@ -143,6 +142,19 @@ func Lookup(name string) (language *Language, err error) {
 		return nil, fmt.Errorf("unknown runtime %.80q; the known ones are %s", name, strings.Join(Names(), ", "))
 	}
 	return language, nil
+}
+
+// Executable is a link to the interpreter that a sandbox was given.
+func (l *Language) Executable() string { return OwnDir + "/bin/" + l.Command }
+
+// Complete returns Setup's result, with what every language gets.
+func (l *Language) Complete(layout Layout) (setup Setup) {
+	if l.Setup != nil {
+		setup = l.Setup(layout)
+	}
+	setup.Path = append([]string{OwnDir + "/bin"}, setup.Path...)
+	setup.Files = append(setup.Files, File{l.Executable(), layout.Interpreter.Executable, fs.ModeSymlink})
+	return setup
 }
 
 // InstallerSees reports whether the variable called name reaches Install.
