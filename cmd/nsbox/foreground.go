@@ -37,7 +37,7 @@ func (f *foreground) run(prepare func(context.Context) *nsbox.Cmd) error {
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
-	cmd := prepare(ctx)
+	cmd := prepare(withProgress(ctx))
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	if f.terminal || interactive() {
 		cmd.Terminal = windowSize()

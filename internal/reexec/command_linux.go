@@ -36,6 +36,7 @@ type command struct {
 	timer   *time.Timer
 	began   time.Time
 	before  usage
+	spent   time.Duration // its own CPU time before it was rearmed
 	exit    Exit
 }
 
@@ -75,7 +76,7 @@ func (s *server) control(c *command, session int) {
 	case message.Action == KillTree:
 		c.end(Killed)
 	case message.Action == Rearm:
-		c.arm(message.Clocks, true)
+		c.rearm(message.Clocks)
 	default:
 		c.signal(message.Signal, message.Action == SignalGroup)
 	}
@@ -100,6 +101,21 @@ func (c *command) arm(clocks Clocks, measure bool) {
 	}
 	c.clocks, c.began = clocks, time.Now()
 	c.schedule(0)
+}
+
+// rearm restarts the clocks of a running command, and says so.
+func (c *command) rearm(clocks Clocks) {
+	c.arm(clocks, true)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended {
+		return
+	}
+	const schedulerClock = 2 // as in clock_getcpuclockid
+	var spent unix.Timespec
+	_ = unix.ClockGettime(int32(^c.process.Pid()<<3|schedulerClock), &spent) // on failure, all its time counts
+	c.spent = time.Duration(spent.Nano())
+	_ = Send(c.session, &Reply{})
 }
 
 // schedule sets the timer for the first moment at which a limit can be reached.
@@ -211,7 +227,7 @@ func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
 	c.stopTimer()
 	c.exit.Status = uint32(status)
 	c.exit.Wall = time.Since(c.began)
-	c.exit.CPU = time.Duration(rusage.Utime.Nano() + rusage.Stime.Nano())
+	c.exit.CPU = max(0, time.Duration(rusage.Utime.Nano()+rusage.Stime.Nano())-c.spent)
 	c.exit.PeakMemory = rusage.Maxrss << 10
 	return c.last
 }

@@ -144,7 +144,7 @@ const (
 	SignalProcess Action = iota // send Signal to the command
 	SignalGroup                 // send Signal to its process group
 	KillTree                    // end it and all that it started
-	Rearm                       // restart its clocks and usage, with Clocks as limits
+	Rearm                       // restart its clocks and usage, with Clocks as limits, and send a Reply
 )
 
 // Control acts on a running command.

@@ -63,7 +63,7 @@ func New(streams Streams, terminal bool) (r *Relay, err error) {
 	for i, to := range []io.Writer{streams.Stdout, streams.Stderr} {
 		switch {
 		case to == nil || err != nil:
-		case i == 1 && sameDestination(streams.Stdout, to): // one pipe keeps their order
+		case i == 1 && SameDestination(streams.Stdout, to): // one pipe keeps their order
 			r.Child[2], err = unix.FcntlInt(uintptr(r.Child[1]), unix.F_DUPFD_CLOEXEC, 0)
 		default:
 			var from *os.File
@@ -91,7 +91,8 @@ func newPipe(ours int) (*os.File, int, error) {
 	return os.NewFile(uintptr(ends[ours]), "pipe"), ends[1-ours], nil
 }
 
-func sameDestination(a, b io.Writer) (same bool) {
+// SameDestination reports whether a and b lead to one place.
+func SameDestination(a, b io.Writer) (same bool) {
 	defer func() { _ = recover() }() // some types cannot be compared
 	if a == b {
 		return true

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -83,7 +84,7 @@ func (f *Flags) registerVolume(set FlagSet, index int, name, help string) {
 }
 
 // Config returns the file's config, overridden by the flags. A repeatable flag
-// adds to the file's list.
+// adds to the file's list. It creates the file's projectDir if that is missing.
 //
 // If there are args, they replace the main command. With a runtime, they are
 // the arguments of its interpreter.
@@ -95,8 +96,14 @@ func (f *Flags) Config(args []string) (nsbox.Config, error) {
 			return nsbox.Config{}, err
 		}
 	}
+	fromFile := cfg.ProjectDir
 	if err := apply(&cfg, f.settings, source{flag: true}); err != nil {
 		return nsbox.Config{}, err
+	}
+	if fromFile != "" && fromFile == cfg.ProjectDir {
+		if err := os.MkdirAll(fromFile, 0o777); err != nil {
+			return nsbox.Config{}, &Error{File: f.file, Key: "projectDir", Err: err}
+		}
 	}
 	switch {
 	case len(args) == 0:

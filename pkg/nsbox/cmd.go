@@ -58,6 +58,13 @@ type Cmd struct {
 	// buffered says that output is kept in memory, so needs a bound.
 	buffered bool
 
+	// err is why the command cannot start, if that was known when it was prepared.
+	err error
+
+	// program is set by Program, and unarmed for an interpreter that waits for one.
+	program *programRun
+	unarmed bool
+
 	process    process
 	stopCancel func() bool
 	waited     bool
@@ -101,12 +108,16 @@ func oneShot(ctx context.Context, open func(context.Context) (*Sandbox, error), 
 }
 
 // Main prepares the config's main command: StartCmd with StartArgs. On an image
-// they follow its entrypoint, and default to its command.
+// they follow its entrypoint, and default to its command. With a runtime and no
+// StartCmd, StartArgs go to the interpreter.
 func (s *Sandbox) Main(ctx context.Context) *Cmd {
 	return &Cmd{Args: s.mainArgs(), ctx: ctx, box: s}
 }
 
 func (s *Sandbox) mainArgs() []string {
+	if s.config.StartCmd == "" && s.runtime != nil {
+		return append([]string{s.runtime.Executable}, s.config.StartArgs...)
+	}
 	args := s.config.StartArgs
 	if s.config.StartCmd != "" {
 		args = append([]string{s.config.StartCmd}, args...)
@@ -142,7 +153,7 @@ func (c *Cmd) Start() (err error) {
 	if len(c.Args) == 0 {
 		return invalid("command", "there is none to run")
 	}
-	if c.process, err = c.box.start(c); err != nil {
+	if c.process, err = c.box.launch(c); err != nil {
 		return err
 	}
 	c.stopCancel = context.AfterFunc(c.ctx, func() { _ = c.Kill() })
@@ -153,6 +164,9 @@ func (c *Cmd) validate() error {
 	if c.ctx == nil {
 		return invalid("command", "make it with a Command function or method")
 	}
+	if c.err != nil {
+		return c.err
+	}
 	if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
@@ -162,6 +176,9 @@ func (c *Cmd) validate() error {
 
 // limits returns the Timeout, CPUTime and Output that hold. Zero means none.
 func (c *Cmd) limits() Limits {
+	if c.unarmed {
+		return Limits{}
+	}
 	box := c.box.config.Limits
 	limits := Limits{
 		Timeout: tighter(c.Timeout, box.Timeout),

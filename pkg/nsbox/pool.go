@@ -31,6 +31,13 @@ type PoolOptions struct {
 	// [ErrBusy]. Zero means no bound, and a negative number that none waits.
 	MaxWaiting int
 
+	// Warm keeps the runtime's interpreter running in each ready sandbox, for
+	// [Sandbox.Program]. Any other command in that sandbox ends it.
+	Warm bool
+
+	// Preload names modules for that interpreter to import, and implies Warm.
+	Preload []string
+
 	// Prepare, if not nil, readies each new sandbox, off the caller's path
 	// where it can. [Sandbox.Prepared] gives what it returned. ctx bounds only
 	// the call.
@@ -83,7 +90,7 @@ func NewPool(ctx context.Context, config Config, options PoolOptions) (*Pool, er
 		wanted:  make(chan struct{}, size),
 		slots:   make(chan struct{}, options.MaxActive),
 	}
-	first, err := p.prepare(ctx, config)
+	first, err := p.prepareAhead(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -106,6 +113,19 @@ func (p *Pool) prepare(ctx context.Context, config Config) (*Sandbox, error) {
 		return box, err
 	}
 	if box.prepared, err = p.options.Prepare(ctx, box); err != nil {
+		_ = box.destroy()
+		return nil, err
+	}
+	return box, nil
+}
+
+// prepareAhead is prepare for a sandbox that nobody waits for yet.
+func (p *Pool) prepareAhead(ctx context.Context) (*Sandbox, error) {
+	box, err := p.prepare(ctx, p.config)
+	if err != nil || !p.options.Warm && len(p.options.Preload) == 0 {
+		return box, err
+	}
+	if err := box.warmUp(ctx, p.options.Preload); err != nil {
 		_ = box.destroy()
 		return nil, err
 	}
@@ -261,6 +281,7 @@ func (c *Config) takeAdaptable(from Config) {
 // adapt makes an unused sandbox serve a config that is adaptable from its own.
 func (s *Sandbox) adapt(config Config) error {
 	before := s.config.Limits
+	s.makeRoom(config.withDefaults().Limits.Memory)
 	s.config.takeAdaptable(config.withDefaults())
 	if err := s.changeLimits(config.Limits, before); err != nil {
 		return err

@@ -33,7 +33,7 @@ func (p *Pool) refill() {
 		case <-p.lifetime.Done():
 			return
 		}
-		box, err := p.prepare(p.lifetime, p.config)
+		box, err := p.prepareAhead(p.lifetime)
 		if err == nil {
 			p.ready <- box
 			pause = firstPause

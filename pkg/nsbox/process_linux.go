@@ -80,10 +80,24 @@ func (p *confinedProcess) signal(signal syscall.Signal) error {
 
 func (p *confinedProcess) kill() error { return p.control(reexec.Control{Action: reexec.KillTree}) }
 
-// rearm restarts the command's clocks and usage, under new limits.
-func (p *confinedProcess) rearm(limits Limits) error {
+// rearm restarts the command's clocks and usage, under c's limits. It waits for
+// init, or a short program could be over before its clocks began.
+func (p *confinedProcess) rearm(c *Cmd) error {
+	limits := c.limits()
+	if limits.CPUTime > 0 && p.box.cpuTimeErr != nil {
+		return p.box.cpuTimeErr
+	}
 	p.relay.SetLimit(limits.Output)
-	return p.control(reexec.Control{Action: reexec.Rearm, Clocks: reexec.Clocks{Wall: limits.Timeout, CPU: limits.CPUTime}})
+	p.denials()
+	p.denials = p.box.network.watchDenials()
+	err := p.control(reexec.Control{Action: reexec.Rearm, Clocks: reexec.Clocks{Wall: limits.Timeout, CPU: limits.CPUTime}})
+	if err == nil {
+		_, err = p.session.Started(c.ctx)
+	}
+	if err != nil {
+		p.session.Close() // its Exit may have come in place of the Reply
+	}
+	return err
 }
 
 func (p *confinedProcess) control(message reexec.Control) error {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // A Sandbox is a confined place in which commands run and files last. It is
@@ -22,6 +23,10 @@ type Sandbox struct {
 
 	// entrypoint and defaultArgs are the image's.
 	entrypoint, defaultArgs []string
+
+	// runtime is nil without one. If it is set before build, it is not resolved again.
+	runtime *resolvedRuntime
+	warm    atomic.Pointer[warmInterpreter]
 
 	// release, if set, closes the sandbox for its pool, off the caller's path.
 	release  func()

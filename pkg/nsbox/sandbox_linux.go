@@ -72,6 +72,7 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.planWorkspace,
 		s.planHome,
 		s.planVolumes,
+		func(b *blueprint) error { return s.planRuntime(ctx, b) },
 		s.planFilter,
 		s.planNetwork,
 		s.startInit,
@@ -98,7 +99,6 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 func (s *Sandbox) refuseUnbuilt(*blueprint) error {
 	c := s.config
 	for name, set := range map[string]bool{
-		"runtime": c.Runtime.Language != "",
 
 		"secrets or devices": len(c.Secrets)+len(c.Devices) > 0 || c.GPU != "",
 	} {

@@ -96,31 +96,32 @@ type search struct {
 }
 
 func (s search) all(yield func(Interpreter) bool) {
-	try := func(bin, command string, active bool) (more bool) {
+	try := func(bin, command string, role Interpreter) (more bool) {
 		if !filepath.IsAbs(bin) {
 			return true
 		}
 		found, ok := locate(filepath.Join(bin, command))
-		found.Active = active
+		found.Active, found.Borrowed = role.Active, role.Borrowed
 		return !ok || !s.inspect(&found) || yield(found)
 	}
 	for _, bin := range filepath.SplitList(os.Getenv("PATH")) {
 		if s.unshim != nil {
 			bin = s.unshim(bin)
 		}
-		if !try(bin, s.commands[0], true) {
+		if !try(bin, s.commands[0], Interpreter{Active: true}) {
 			return
 		}
 	}
 	for _, command := range s.commands {
 		for _, bin := range systemBins() {
-			if !try(bin, command, false) {
+			if !try(bin, command, Interpreter{}) {
 				return
 			}
 		}
 	}
-	for _, prefix := range append(s.managed(), condaPrefixes()...) {
-		if !try(filepath.Join(prefix, "bin"), s.commands[0], false) {
+	managed := s.managed()
+	for i, prefix := range append(managed, condaPrefixes()...) {
+		if !try(filepath.Join(prefix, "bin"), s.commands[0], Interpreter{Borrowed: i >= len(managed)}) {
 			return
 		}
 	}

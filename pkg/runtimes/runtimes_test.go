@@ -56,6 +56,7 @@ func TestVersionPicksAmongManagers(t *testing.T) {
 	pyenv := installPython(t, home+"/.pyenv/versions/3.90.9", 90, 9)
 	uv := installPython(t, home+"/.local/share/uv/python/cpython-3.90.10-linux-x86_64-gnu", 90, 10)
 	conda := installPython(t, home+"/miniforge3/envs/my env", 91, 0)
+	installPython(t, home+"/miniforge3/envs/newer", 90, 11)
 	listed := installPython(t, home+"/elsewhere/env", 92, 0)
 	put(t, home+"/.conda/environments.txt", listed+"\n/gone\n")
 	python := lookup(t, "Python")

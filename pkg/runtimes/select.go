@@ -28,6 +28,10 @@ type Interpreter struct {
 	// Active marks one that the caller's shell would run. It is chosen ahead of
 	// newer ones.
 	Active bool
+
+	// Borrowed marks one that is part of some project's environment. It is
+	// chosen only if no other matches.
+	Borrowed bool
 }
 
 // System is the version that selects the system's own interpreter.
@@ -55,6 +59,9 @@ func (l *Language) Select(version string, skip func(Interpreter) bool) (Interpre
 		}
 	}
 	if len(matches) > 0 {
+		if plain := slices.DeleteFunc(slices.Clone(matches), func(i Interpreter) bool { return i.Borrowed }); len(plain) > 0 {
+			matches = plain
+		}
 		return slices.MaxFunc(matches, byVersion), nil
 	}
 	missing := strings.TrimSpace(l.Command + " " + version)

@@ -22,10 +22,10 @@ var (
 //
 // The interpreter has a stream socket as descriptor 3. Each [Message] to it is
 // a length and then fields that end in NUL. The first lists the modules to
-// import, after which [Ready] is written to both stdout and stderr. The second
-// is a [Request], which is answered with one byte just before the program runs.
-// An interpreter that cannot run it exactly as a cold one would exits instead,
-// having run nothing.
+// import. It is answered with one byte, after [Ready] on both stdout and stderr.
+// The second is a [Request], which is answered with one byte just before the
+// program runs. An interpreter that cannot run it exactly as a cold one would
+// exits instead, having run nothing.
 type Warm struct {
 	// Script is written to a new directory under the name ScriptName. It
 	// removes both before it is ready.

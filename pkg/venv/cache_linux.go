@@ -26,72 +26,61 @@ const (
 	partial = ".partial-"
 )
 
-// An Entry is a built venv, which stays until it is closed.
-type Entry struct {
-	Dir  string
-	held *os.File
-}
-
-// Close lets the entry be pruned.
-func (e *Entry) Close() error { return e.held.Close() }
-
-// Get returns the entry for name and digest in the cache at root. If there is
-// none, one caller runs build on an empty directory while the others wait.
-func Get(ctx context.Context, root, name, digest string, build func(dir string) error) (*Entry, error) {
+// Ensure returns the directory for name and digest in the cache at root. If there
+// is none, one caller runs build on an empty directory while the others wait.
+func Ensure(ctx context.Context, root, name, digest string, build func(dir string) error) (string, error) {
 	if err := CheckName(name); err != nil {
-		return nil, err
+		return "", err
 	}
 	dir := filepath.Join(root, layout, name, digest)
-	if entry, err := hold(dir); err == nil {
-		now := time.Now()
-		_ = os.Chtimes(dir, now, now) // it only orders the pruning
-		return entry, nil
+	if touch(dir) {
+		return dir, nil
 	}
 	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
-		return nil, err
+		return "", err
 	}
 	turn, err := waitForTurn(ctx, dir+".lock")
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	defer turn.Close()
 	defer os.Remove(turn.Name())
-	if entry, err := hold(dir); err == nil {
-		return entry, nil
+	if touch(dir) {
+		return dir, nil
 	}
 	defer prune(filepath.Dir(dir))
-	return create(dir, build)
+	return dir, create(dir, build)
 }
 
-func create(dir string, build func(dir string) error) (*Entry, error) {
+// touch makes an entry the last to be pruned, and reports whether it exists.
+func touch(dir string) bool { return unix.UtimesNano(dir, nil) == nil }
+
+func create(dir string, build func(dir string) error) error {
 	staging, err := os.MkdirTemp(filepath.Dir(dir), filepath.Base(dir)+partial)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	entry, err := hold(staging)
+	held, err := Hold(staging)
 	if err != nil {
-		return nil, err
+		return err
 	}
+	defer held.Close()
 	if err = build(staging); err == nil {
 		// Any user that a sandbox maps to has to be able to read it.
-		err = errors.Join(entry.held.Chmod(0o755), unix.Syncfs(int(entry.held.Fd())))
+		err = errors.Join(held.Chmod(0o755), unix.Syncfs(int(held.Fd())))
 	}
 	if err == nil {
 		err = os.Rename(staging, dir)
 	}
 	if err != nil {
 		RemoveAll(staging)
-		entry.Close()
-		return nil, err
 	}
-	entry.Dir = dir
-	return entry, nil
+	touch(dir)
+	return err
 }
 
-func hold(dir string) (*Entry, error) {
-	file, err := lock(dir, os.O_RDONLY|unix.O_DIRECTORY, unix.LOCK_SH)
-	return &Entry{Dir: dir, held: file}, err
-}
+// Hold keeps an entry from being pruned until the file is closed.
+func Hold(dir string) (*os.File, error) { return lock(dir, os.O_RDONLY|unix.O_DIRECTORY, unix.LOCK_SH) }
 
 // lock opens and locks path, and fails if it was removed in between.
 func lock(path string, flags, how int) (*os.File, error) {

@@ -27,14 +27,13 @@ func TestConcurrentCallersBuildOnce(t *testing.T) {
 	var callers sync.WaitGroup
 	for range 8 {
 		callers.Go(func() {
-			entry, err := venv.Get(t.Context(), root, "a", "1", func(dir string) error {
+			entry, err := venv.Ensure(t.Context(), root, "a", "1", func(dir string) error {
 				builds.Add(1)
 				time.Sleep(50 * time.Millisecond)
 				return fill(dir)
 			})
 			if assert.NoError(t, err) {
-				assert.FileExists(t, filepath.Join(entry.Dir, "done"))
-				entry.Close()
+				assert.FileExists(t, filepath.Join(entry, "done"))
 			}
 		})
 	}
@@ -45,10 +44,10 @@ func TestConcurrentCallersBuildOnce(t *testing.T) {
 func TestFailedBuildLeavesNothing(t *testing.T) {
 	root := t.TempDir()
 	failure := errors.New("no such package")
-	_, err := venv.Get(t.Context(), root, "a", "1", func(dir string) error {
+	_, err := venv.Ensure(t.Context(), root, "a", "1", func(dir string) error {
 		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
 		defer cancel()
-		_, err := venv.Get(ctx, root, "a", "1", fill)
+		_, err := venv.Ensure(ctx, root, "a", "1", fill)
 		assert.ErrorIs(t, err, context.DeadlineExceeded, "a waiter can give up")
 		return errors.Join(fill(dir), os.Chmod(dir, 0o500), failure)
 	})
@@ -59,25 +58,27 @@ func TestFailedBuildLeavesNothing(t *testing.T) {
 
 func TestPruningSparesWhatIsInUse(t *testing.T) {
 	root := t.TempDir()
-	get := func(digest string, age time.Duration) *venv.Entry {
-		entry, err := venv.Get(t.Context(), root, "a", digest, fill)
+	get := func(digest string, age time.Duration) string {
+		entry, err := venv.Ensure(t.Context(), root, "a", digest, fill)
 		require.NoError(t, err)
-		require.NoError(t, os.Chtimes(entry.Dir, time.Time{}, time.Now().Add(-age)))
+		require.NoError(t, os.Chtimes(entry, time.Time{}, time.Now().Add(-age)))
 		return entry
 	}
 	const year = 365 * 24 * time.Hour
-	used, unused := get("used", year), get("unused", year)
-	defer used.Close()
-	unused.Close()
-	abandoned := used.Dir + ".partial-1"
+	used := get("used", year)
+	held, err := venv.Hold(used)
+	require.NoError(t, err)
+	defer held.Close()
+	unused := get("unused", year)
+	abandoned := used + ".partial-1"
 	require.NoError(t, os.Mkdir(abandoned, 0o700))
 	require.NoError(t, os.Chtimes(abandoned, time.Time{}, time.Now().Add(-time.Hour)))
 
 	for i := range 18 {
-		get(strconv.Itoa(i), 0).Close()
+		get(strconv.Itoa(i), 0)
 	}
-	assert.DirExists(t, used.Dir)
-	assert.NoDirExists(t, unused.Dir)
+	assert.DirExists(t, used)
+	assert.NoDirExists(t, unused)
 	assert.NoDirExists(t, abandoned)
 	left, _ := filepath.Glob(filepath.Join(root, "*/a/*"))
 	assert.Len(t, left, 16+1)
@@ -85,7 +86,7 @@ func TestPruningSparesWhatIsInUse(t *testing.T) {
 
 func TestNamesAndDigests(t *testing.T) {
 	for _, name := range []string{"", "..", ".venv", "a/b"} {
-		_, err := venv.Get(t.Context(), t.TempDir(), name, "1", fill)
+		_, err := venv.Ensure(t.Context(), t.TempDir(), name, "1", fill)
 		require.ErrorContains(t, err, "not a name", name)
 	}
 	assert.NotEqual(t, venv.Digest("ab", "c"), venv.Digest("a", "bc"))

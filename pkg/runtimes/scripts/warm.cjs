@@ -95,6 +95,7 @@ function waitForProgram() {
   new vm.Script("0").runInThisContext();
   fs.writeSync(1, READY);
   fs.writeSync(2, READY);
+  fs.writeSync(CHANNEL, "r");
 
   const [file = "", code = "", streams = "", count, ...rest] = receive();
   const env = rest.splice(0, Number(count));

@@ -264,6 +264,7 @@ def wait_for_program() -> None:
         os._exit(1)
     os.write(1, READY)
     os.write(2, READY)
+    os.write(CHANNEL, b"r")
     try:
         launch.prepare(receive())
     except Exception:
