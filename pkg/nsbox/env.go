@@ -3,7 +3,6 @@ package nsbox
 import (
 	"math"
 	"os"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -97,16 +96,16 @@ func (e environment) expand(entries []string) (environment, error) {
 
 // threadVariables size the pools of numerical libraries, which would otherwise
 // start a thread for each of the host's cores.
-func threadVariables(limits Limits) []string {
+func threadVariables(limits Limits, cores int) []string {
 	const librariesAtOnce = 4
-	threads := runtime.NumCPU()
+	threads := cores
 	if limits.CPU > 0 {
 		threads = min(threads, int(math.Ceil(limits.CPU)))
 	}
 	if limits.Pids > 0 {
 		threads = min(threads, max(1, limits.Pids/librariesAtOnce))
 	}
-	if threads == runtime.NumCPU() {
+	if threads == cores {
 		return nil
 	}
 	count := strconv.Itoa(threads)

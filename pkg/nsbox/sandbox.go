@@ -3,6 +3,7 @@ package nsbox
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -76,7 +77,7 @@ func create(ctx context.Context, config Config) (*Sandbox, error) {
 }
 
 func (s *Sandbox) composeEnv() (err error) {
-	s.env, err = s.baseEnv.with(threadVariables(s.config.Limits)...).expand(s.config.Env)
+	s.env, err = s.baseEnv.with(threadVariables(s.config.Limits, runtime.NumCPU())...).expand(s.config.Env)
 	return err
 }
 
