@@ -39,6 +39,7 @@ func commands() []command {
 		{name: "mcp", summary: "Serve one sandbox to an agent over MCP", external: true},
 		{name: "image", summary: "Pull, import, list and remove OCI images", external: true},
 
+		doctorCommand,
 		completionCommand(),
 		versionCommand,
 	}

@@ -12,9 +12,13 @@ import (
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
+func openCgroupHost(parent string) *cgroup.Host {
+	return cgroup.Open(cmp.Or(parent, os.Getenv("NSBOX_CGROUP_PARENT")))
+}
+
 // checkLimits refuses what was asked for and cannot be enforced.
 func (s *Sandbox) checkLimits(b *blueprint) error {
-	s.host = cgroup.Open(cmp.Or(s.config.CgroupParent, os.Getenv("NSBOX_CGROUP_PARENT")))
+	s.host = openCgroupHost(s.config.CgroupParent)
 	s.cpuTimeErr = s.cannotLimit(cgroup.CPUTime)
 	return s.checkEnforceable(b.asked)
 }

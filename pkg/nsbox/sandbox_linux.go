@@ -167,6 +167,7 @@ func publicError(err error) error {
 		public.Fix = "it lies in a host directory, where nsbox creates nothing: create it there, or choose another target"
 	case failure.Step == mount.StepOverlay && errors.Is(err, unix.EINVAL):
 		public.Fix = "an overlay needs a directory with nothing mounted beneath it, on a file system that overlayfs supports"
+	case blameHost(public):
 	case errors.Is(err, unix.ENOSYS):
 		public.Err = fmt.Errorf("%w: %w", failure.Err, errors.ErrUnsupported)
 		public.Fix = "nsbox needs Linux 6.1 or later, and no outer filter that hides its calls; run nsbox doctor"

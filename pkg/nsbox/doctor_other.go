@@ -1,0 +1,5 @@
+//go:build !linux
+
+package nsbox
+
+func hostChecks() []hostCheck { return nil }
