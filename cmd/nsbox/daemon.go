@@ -3,9 +3,9 @@ package main
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"syscall"
+
+	"github.com/nsbox/nsbox/internal/daemon"
 )
 
 // executeDaemon replaces this process with nsboxd, which holds all that is too
@@ -15,15 +15,12 @@ func executeDaemon(name string, args []string) error {
 	if err != nil {
 		return err
 	}
-	daemon, err := exec.LookPath(filepath.Join(filepath.Dir(self), "nsboxd"))
+	path, err := daemon.Path()
 	if err != nil {
-		daemon, err = exec.LookPath("nsboxd")
-	}
-	if err != nil {
-		return fmt.Errorf("nsbox %s needs nsboxd, beside nsbox or on PATH; in the source tree, run: go install ./cmd/...", name)
+		return fmt.Errorf("nsbox %s needs %w", name, err)
 	}
 	if err := os.Setenv("NSBOX_PROGRAM", self); err != nil {
 		return err
 	}
-	return fmt.Errorf("execute %s: %w", daemon, syscall.Exec(daemon, append([]string{daemon, name}, args...), os.Environ()))
+	return fmt.Errorf("execute %s: %w", path, syscall.Exec(path, append([]string{path, name}, args...), os.Environ()))
 }

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/pflag"
+
+	"github.com/nsbox/nsbox/pkg/secret"
 )
 
 // exitFailure is the status with which nsbox says that it failed itself.
@@ -26,6 +28,7 @@ type command struct {
 
 var commands = []command{
 	{"image", "Pull, import, list and remove OCI images", runImage},
+	{secret.ChildCommand, "", runSecretProxy},
 }
 
 func main() {
@@ -42,7 +45,9 @@ func dispatch(ctx context.Context, prefix string, table []command, args []string
 	usage := func(out io.Writer) {
 		fmt.Fprintf(out, "Usage: %s COMMAND [flags]\n\n", prefix)
 		for _, c := range table {
-			fmt.Fprintf(out, "  %-8s %s\n", c.name, c.summary)
+			if c.summary != "" { // else only nsbox calls it
+				fmt.Fprintf(out, "  %-8s %s\n", c.name, c.summary)
+			}
 		}
 	}
 	if len(args) == 0 {

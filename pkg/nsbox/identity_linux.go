@@ -24,6 +24,7 @@ func (s *Sandbox) assignIdentity(b *blueprint) error {
 			return &SetupError{Step: "delegate the cgroup", Err: err}
 		}
 	}
+	b.identity = id
 	return s.init.MapUser(id, &b.setup)
 }
 

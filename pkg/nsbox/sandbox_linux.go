@@ -15,6 +15,7 @@ import (
 	"github.com/nsbox/nsbox/pkg/mount"
 	"github.com/nsbox/nsbox/pkg/netfilter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
+	"github.com/nsbox/nsbox/pkg/secret"
 )
 
 // platform is the Linux part of a Sandbox. Commands and files need only client;
@@ -27,6 +28,9 @@ type platform struct {
 
 	// network is nil for a sandbox that has only its loopback.
 	network *sandboxNetwork
+
+	// proxy is nil unless a secret has a host.
+	proxy secret.Proxy
 
 	storage storage
 
@@ -50,6 +54,12 @@ type blueprint struct {
 
 	// intercept is read by planNetwork.
 	intercept netfilter.Intercept
+	bindings  []secret.Binding
+
+	nodes []*node
+
+	// identity is whom the workload runs as on the host.
+	identity launch.Identity
 }
 
 // SetInitProgram makes the nsbox executable at path serve as the first process
@@ -63,9 +73,9 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 	limits := s.config.Limits
 	b := &blueprint{asked: asked, root: rootfs.Spec{Tmp: max(limits.Tmp, 0), Shm: max(limits.Shm, 0), Home: max(limits.Disk, 0)}}
 	defer b.close()
+	defer b.closeNodes()
 	// Whatever bad input can fail comes first, while there is little to undo.
 	steps := []func(*blueprint) error{
-		s.refuseUnbuilt,
 		s.checkLimits,
 		s.openStores,
 		s.planBase,
@@ -73,12 +83,17 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.planHome,
 		s.planVolumes,
 		func(b *blueprint) error { return s.planRuntime(ctx, b) },
+		s.planDevices,
+		s.planSecrets,
 		s.planFilter,
 		s.planNetwork,
+		s.startProxy,
 		s.startInit,
 		// From here on, our work overlaps with init's own start-up.
 		s.applyLimits,
 		s.assignIdentity,
+		s.grantDevices,
+		func(b *blueprint) error { return s.trustProxy(ctx, b) },
 		s.sendSetup,
 		s.noteCovered,
 		s.startNetwork,
@@ -93,20 +108,6 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		return publicError(err)
 	}
 	return s.network.await(ctx)
-}
-
-// refuseUnbuilt fails closed on the options that nothing above implements.
-func (s *Sandbox) refuseUnbuilt(*blueprint) error {
-	c := s.config
-	for name, set := range map[string]bool{
-
-		"secrets or devices": len(c.Secrets)+len(c.Devices) > 0 || c.GPU != "",
-	} {
-		if set {
-			return fmt.Errorf("%s: %w", name, errors.ErrUnsupported)
-		}
-	}
-	return nil
 }
 
 func (s *Sandbox) startInit(*blueprint) (err error) {
