@@ -2,9 +2,10 @@
 // starts in a sandbox, over one stream socket.
 //
 // A frame is a payload's length (4 bytes, big-endian), a type (1 byte), a call's
-// number (4 bytes) and the payload. The host sends Program. The runner sends any
-// number of Calls, and gets a Result or an Error for each, in any order. It then
-// sends a Value or one of the failures, and exits.
+// number (4 bytes) and the payload. The runner writes one byte when it is ready,
+// and the host sends Program. The runner sends any number of Calls, and gets a
+// Result or an Error for each, in any order. It then sends a Value or one of the
+// failures, and exits.
 //
 // The program shares the runner's process, so no frame from it is trusted.
 package hostcall
