@@ -22,6 +22,8 @@ type command struct {
 	first   bool          // the sandbox's first, so the cgroup's peak is its own
 	started chan struct{} // closed after the Reply, which must precede the Exit
 
+	reported func() // follows its last message
+
 	// shared says that other processes ran beside it, so the cgroup's counters
 	// are not its alone.
 	shared atomic.Bool
@@ -49,6 +51,8 @@ func (s *server) register(request *Start, process *spawn.Process) *command {
 		s.mu.Unlock()
 		s.shutDown()
 	}
+	s.unreported.Add(1)
+	c.reported = s.unreported.Done
 	c.first, s.used = !s.used, true
 	c.shared.Store(!c.first && hasChildren())
 	for _, other := range s.commands {
@@ -250,6 +254,7 @@ func (c *command) report() {
 			c.killing.Lock()
 			defer c.killing.Unlock()
 			c.send(&c.exit)
+			c.reported()
 		}()
 		return
 	case (alone || marked) && c.setup.OOMKills.read() > c.before.oomKills:
@@ -258,6 +263,7 @@ func (c *command) report() {
 		c.exit.Verdict = OutOfCPUTime
 	}
 	c.send(&c.exit)
+	c.reported()
 }
 
 // read returns the counter's value, or 0 if there is no counter.

@@ -20,6 +20,9 @@ type server struct {
 	// spawned wakes the reaper, which cannot wait while there is no child.
 	spawned chan struct{}
 
+	// unreported counts the commands whose last message is still to be sent.
+	unreported sync.WaitGroup
+
 	mu       sync.Mutex
 	commands []*command
 	watched  map[int]func()
@@ -105,18 +108,10 @@ func (s *server) shutDown() {
 	for _, c := range running {
 		c.condemn(Killed)
 	}
-	if !hasChildren() && len(running) == 0 {
-		exit()
-	}
 	killAll()
 	s.wakeReaper()
 	_ = retry(func() error { return unix.Nanosleep(&unix.Timespec{Sec: 2}, nil) })
 	unix.Exit(1)
-}
-
-func exit() {
-	_ = unix.Shutdown(lifelineFD, unix.SHUT_RDWR)
-	unix.Exit(0)
 }
 
 func killAll() { _ = unix.Kill(-1, unix.SIGKILL) }
@@ -138,10 +133,12 @@ func (s *server) reap() {
 	for range s.spawned {
 		s.reapAll()
 		s.mu.Lock()
-		closing := s.closing
+		finished := s.closing && len(s.commands) == 0
 		s.mu.Unlock()
-		if closing {
-			exit()
+		if finished {
+			s.unreported.Wait()
+			_ = unix.Shutdown(lifelineFD, unix.SHUT_RDWR)
+			unix.Exit(0)
 		}
 	}
 }

@@ -38,6 +38,7 @@ func (s *server) start(request *Start) {
 			subject = request.Dir
 		}
 		c.send(replyTo(failed(failure.Step, subject, failure.Errno)))
+		c.reported()
 	}
 	s.wakeReaper()
 }
