@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/internal/reexec/early"
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
@@ -19,7 +20,7 @@ const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWPID | unix.CLONE_NEWNS |
 
 // initEnv is all of init's environment. With a processor for each thread that
 // blocks, none waits for the scheduler to take one back.
-var initEnv = []string{reexec.Marker + "=1", "GOMAXPROCS=4", "GOTRACEBACK=none"}
+var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=4", "GOTRACEBACK=none"}
 
 // An Init is a sandbox's first process, as its owner holds it.
 type Init struct {

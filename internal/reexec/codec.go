@@ -2,7 +2,6 @@ package reexec
 
 import (
 	"encoding/binary"
-	"errors"
 	"strings"
 )
 
@@ -13,12 +12,16 @@ const (
 )
 
 // Errors for messages that cannot be sent or understood.
-var (
-	ErrMalformed = errors.New("malformed message")
-	ErrVersion   = errors.New("message from another version of nsbox")
-	ErrTooBig    = errors.New("request is over 16 MiB or 250 descriptors")
-	ErrNUL       = errors.New("text holds a NUL byte")
+const (
+	ErrMalformed codecError = "malformed message"
+	ErrVersion   codecError = "message from another version of nsbox"
+	ErrTooBig    codecError = "request is over 16 MiB or 250 descriptors"
+	ErrNUL       codecError = "text holds a NUL byte"
 )
+
+type codecError string
+
+func (e codecError) Error() string { return string(e) }
 
 // A Message lists its fields once, for both directions.
 type Message interface{ code(*codec) }

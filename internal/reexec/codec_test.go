@@ -70,7 +70,7 @@ func FuzzDecode(f *testing.F) {
 	})
 }
 
-func TestInitRunsBeforeAnyPackageThatNeedsOS(t *testing.T) {
+func TestInitDoesWithoutPackageOS(t *testing.T) {
 	list := exec.Command("go", "list", "-deps", ".")
 	list.Env = append(list.Environ(), "GOOS=linux")
 	output, err := list.Output()

@@ -1,9 +1,10 @@
 // Package reexec is a sandbox's init process, and the protocol that it speaks.
 //
-// Importing it is enough: when the owner re-executes its program as init, this
-// package's initialiser takes over and never returns. It imports neither os nor
-// fmt, so Go runs it ahead of every package that does, and an embedding
-// program's own initialisers cost nothing and see nothing.
+// Importing it is enough: when the owner re-executes its program as init, package
+// early calls it from an initialiser, and it never returns. An embedding
+// program's own initialisers thus cost nothing and see nothing. Nor have those of
+// this package and its imports run, so init's code uses neither os nor any
+// variable that needs more than a literal.
 //
 // # Sockets
 //

@@ -11,9 +11,6 @@ import (
 // sandbox's init can be older than the program that talks to it.
 const Version = 1
 
-// Marker is the variable, set to "1", that makes process 1 run as init.
-const Marker = "NSBOX_INIT"
-
 // Init's descriptors.
 const (
 	lifelineFD = 0

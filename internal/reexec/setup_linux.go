@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	_ "github.com/nsbox/nsbox/internal/reexec/early" // calls run
 	"github.com/nsbox/nsbox/pkg/mount"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
@@ -28,10 +29,10 @@ var sysctls = []string{
 	"net/ipv4/ping_group_range=1000 1000",
 }
 
-func init() {
-	if value, _ := syscall.Getenv(Marker); value != "1" || unix.Getpid() != 1 {
-		return
-	}
+// run is init's main function.
+//
+//go:linkname run github.com/nsbox/nsbox/internal/reexec/early.runInit
+func run() {
 	// Threads that the runtime starts from now on do not inherit this one's filter.
 	runtime.LockOSThread()
 	var setup Setup

@@ -1,7 +1,7 @@
 // Package mount carries a [rootfs.Plan] out by descriptor, and pivots into the
 // result. The caller must be alone in a mount namespace, with CAP_SYS_ADMIN.
 //
-// Init imports this package, so it stays clear of os and fmt; see package reexec.
+// Init uses this package before any is initialised; see package reexec.
 package mount
 
 import (

@@ -10,7 +10,8 @@ import (
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
-var errForeign = errors.New("not in a filesystem of the sandbox's own")
+// errForeign means that a path is not in a filesystem of the sandbox's own.
+const errForeign = unix.EXDEV
 
 // A tree resolves paths inside a root, and creates entries only in filesystems
 // that it adopted: never in a user's directory.

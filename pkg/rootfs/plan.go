@@ -1,7 +1,7 @@
 // Package rootfs decides what a sandbox's root holds. The result is an ordered,
 // inspectable [Plan], which package mount carries out.
 //
-// Init imports this package, so it stays clear of os and fmt; see package reexec.
+// Init uses this package before any is initialised; see package reexec.
 package rootfs
 
 import (
