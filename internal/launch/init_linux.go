@@ -64,7 +64,10 @@ func Start(cgroupDir int) (_ *Init, err error) {
 			err = p.clone(cgroupDir, append(files, program), "")
 		}
 	}
-	return p, err
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
 }
 
 const stepExecute = "start init from"
