@@ -21,6 +21,9 @@ func (h *Host) openV1(parent string) error {
 	if err != nil {
 		return err
 	}
+	if len(own) == 0 {
+		return errNotMounted
+	}
 	var devices []uint64 // controllers that are mounted together share a group
 	for _, c := range v1Controllers {
 		d, device, err := findV1(c.name, own, parent)
@@ -43,9 +46,15 @@ func (h *Host) openV1(parent string) error {
 }
 
 func findV1(controller string, own map[string]string, parent string) (dir, uint64, error) {
-	mount, err := findHierarchy(mountRoot + "/" + controller)
-	if err != nil || own[controller] == "" {
+	if own[controller] == "" {
 		return dir{}, 0, missingController(controller)
+	}
+	mount, err := findHierarchy(mountRoot + "/" + controller)
+	if err != nil {
+		return dir{}, 0, &UnsupportedError{
+			Cause: "no cgroup filesystem is mounted at " + mountRoot + "/" + controller,
+			Fix:   "mount the host's v1 hierarchies in " + mountRoot + ", as cgroupfs-mount does",
+		}
 	}
 	d, err := mount.dir(resolve(own[controller], parent))
 	return d, mount.device, err

@@ -3,7 +3,6 @@ package nsbox
 import (
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -102,14 +101,14 @@ func checkLimit(feature cgroup.Feature) hostCheck {
 
 // checkIDMapping tries the working directory, since it depends on the file system.
 func checkIDMapping(e *examination) HostCheck {
-	if os.Geteuid() != 0 {
+	workload, err := new(launch.Init).Identity()
+	if workload == launch.Caller() && err == nil {
 		return passed("not needed: the workload runs as you")
 	}
 	if e.trial != nil {
 		return skipped()
 	}
-	const anyOther = 1
-	mapper := launch.Mapper{Workload: launch.Identity{UID: anyOther, GID: anyOther}}
+	mapper := launch.Mapper{Workload: workload}
 	defer mapper.Close()
 	tree, err := unix.OpenTree(unix.AT_FDCWD, ".", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err == nil {
