@@ -10,19 +10,24 @@ TYPED    = $(shell git ls-files '*.py' | grep -vE '(^|/)(tests?|testdata)/|(^|/)
 # Arguments for the integration tests, such as ARGS='-test.run Memory'.
 ARGS ?=
 
+BIN := bin
+
+# A host that has cgroup v2 itself needs no guest.
+GUEST := $(if $(wildcard /sys/fs/cgroup/cgroup.controllers),,test-guest test-systemd)
+
 .NOTPARALLEL:
-.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest lint cross bench clean
+.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-packages lint cross bench dist clean
 
 build:
-	go build $(STATIC) -o bin/ ./cmd/...
+	go build $(STATIC) -o $(BIN)/ ./cmd/...
 
 deps:
 	scripts/install-deps
 
-test: deps lint cross test-unit test-root test-user test-guest
+test: deps lint cross test-unit test-root test-user $(GUEST)
 
 test-long: export NSBOX_TEST_LONG = 1
-test-long: bin/test/debian test
+test-long: bin/test/debian test test-packages
 	KERNEL=6.1 test/run guest $(ARGS)
 
 bin/test/debian: | deps
@@ -39,7 +44,14 @@ test-binaries: build
 test-root test-user test-guest: test-%: test-binaries
 	test/run $* $(ARGS)
 
+test-systemd: build
+	SYSTEMD=1 test/guest/run test/guest/systemd
+
+test-packages: dist
+	test/packages
+
 lint:
+	scripts/tool actionlint
 	scripts/tool golangci-lint run
 	shellcheck $(SCRIPTS)
 	$(if $(PYTHON),scripts/tool ruff check $(PYTHON))
@@ -53,6 +65,9 @@ cross:
 
 bench: deps build
 	NSBOX_BIN_DIR=$(CURDIR)/bin go run ./test/bench $(ARGS)
+
+dist:
+	scripts/dist
 
 clean:
 	rm -rf bin dist
