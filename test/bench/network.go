@@ -37,10 +37,11 @@ type netBench struct {
 	uplinks []string
 }
 
-func benchNetwork(b *Bench) error {
+// newNetBench builds the probe, and starts the server that it talks to.
+func newNetBench(b *Bench) (*netBench, error) {
 	dir, err := b.TempDir()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	n := &netBench{b, filepath.Join(dir, "netprobe"), []string{"relay"}}
 	if os.Geteuid() == 0 {
@@ -48,7 +49,15 @@ func benchNetwork(b *Bench) error {
 	}
 	compile := exec.CommandContext(b.Context, "cc", "-O2", "-o", n.program, "-x", "c", "-")
 	compile.Stdin, compile.Stderr = strings.NewReader(netprobeSource), os.Stderr
-	for _, step := range []func() error{compile.Run, serveNetprobe, n.firstConnect, n.blockList, n.throughput} {
+	return n, errors.Join(compile.Run(), serveNetprobe())
+}
+
+func benchNetwork(b *Bench) error {
+	n, err := newNetBench(b)
+	if err != nil {
+		return err
+	}
+	for _, step := range []func() error{n.firstConnect, n.blockList, n.throughput} {
 		if err := step(); err != nil {
 			return err
 		}

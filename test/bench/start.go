@@ -14,7 +14,6 @@ func init() { register(Suite{Name: "start", Run: benchStart}) }
 // after its end, with limits and seccomp on.
 func benchStart(b *Bench) error {
 	flags := []string{b.Binary("nsbox"), "run", "--memory", "256M", "--cpu", "2", "--pids", "1024", "--"}
-	config := nsbox.Config{Limits: nsbox.Limits{Memory: 256 << 20, CPU: 2, Pids: 1024}}
 	for _, work := range []struct {
 		title           string
 		args            []string
@@ -31,7 +30,7 @@ func benchStart(b *Bench) error {
 				Bare(work.args...),
 				{
 					Name:   "nsbox package",
-					Run:    func() error { return nsbox.Command(b.Context, config, work.args[0], work.args[1:]...).Run() },
+					Run:    func() error { return nsbox.Command(b.Context, limited, work.args[0], work.args[1:]...).Run() },
 					Target: Target{Baseline: BubblewrapName, AtMost: work.viaPackage},
 				},
 				{
