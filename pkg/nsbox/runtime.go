@@ -142,6 +142,8 @@ type programRun struct {
 	// coldArgs start a cold interpreter on it, once Code is written to spill.
 	coldArgs []string
 	spill    string
+
+	warm bool
 }
 
 func (c *Cmd) setProgram(config Config, p Program) {
@@ -179,10 +181,14 @@ func (c *Cmd) setProgram(config Config, p Program) {
 	c.Args, c.program = slices.Clone(run.coldArgs), run
 }
 
+// Warm reports whether Start gave the program to a warm interpreter.
+func (c *Cmd) Warm() bool { return c.program != nil && c.program.warm }
+
 // launch starts c, in the warm interpreter if that will do.
 func (s *Sandbox) launch(c *Cmd) (process, error) {
 	if warm := s.warm.Swap(nil); warm != nil {
 		if process := warm.adopt(c); process != nil {
+			c.program.warm = true
 			return process, nil
 		}
 		// It would hold memory, and blur the usage of what runs beside it.
