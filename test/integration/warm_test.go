@@ -216,3 +216,16 @@ func TestWarmPoolReportsABadPreload(t *testing.T) {
 	_, err := nsbox.NewPool(t.Context(), nsbox.Config{}, nsbox.PoolOptions{Warm: true})
 	require.ErrorContains(t, err, "needs a runtime")
 }
+
+func TestWarmPythonSkipsTeardownThatNothingNeeds(t *testing.T) {
+	config := runtimeConfig("python")
+	config.Env = []string{"PYTHONVERBOSE=1"}
+	for _, preload := range [][]string{nil, {"numpy"}} {
+		pool := warmPool(t, config, preload...)
+		for code, tornDown := range map[string]bool{"import json": false, "f = open('out', 'w')": true} {
+			output, err := warmBox(t, pool).Program(t.Context(), nsbox.Program{Code: code}).CombinedOutput()
+			require.NoError(t, err)
+			assert.Equal(t, tornDown, strings.Contains(string(output), "# cleanup"), "%s with %s", code, preload)
+		}
+	}
+}

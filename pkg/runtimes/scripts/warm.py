@@ -20,7 +20,6 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # importing these would show
-    from collections.abc import Iterable
     from types import CodeType, FrameType
     from typing import Any
 
@@ -29,9 +28,9 @@ READY = b"\0ready\0"
 SCRIPT = 99
 CLONE_VM_AND_FILES = 0x500
 # Native code can finish a file in a destructor that Python knows nothing of.
-# The standard library's does so only in DATABASES, and MEMORY_ONLY never does.
+# Apart from DATABASES, what lies in a MEMORY_ONLY directory never does.
 DATABASES = {"_sqlite3", "_dbm", "_gdbm"}
-MEMORY_ONLY = {"numpy", "pandas", "bottleneck", "numexpr", "markupsafe"}
+MEMORY_ONLY = {"lib-dynload", "numpy", "pandas", "bottleneck", "numexpr", "markupsafe"}
 SCRIPT_PATH = f"/proc/self/fd/{SCRIPT}"
 bootstrap = sys.modules["_frozen_importlib_external"]
 io = sys.modules["_io"]
@@ -96,13 +95,14 @@ def preload(names: "list[str]") -> "set[str]":
     return seen
 
 
-def needs_teardown(modules: "Iterable[str]") -> bool:
+def needs_teardown(modules: "set[str]", preloaded: "set[str]") -> bool:
     """Say if these modules, or any unfrozen object, may act when destroyed."""
     for name in modules:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if name in DATABASES:
+            return True
         native = isinstance(file, str) and file.endswith(".so")
-        foreign = native and "/lib-dynload/" not in str(file)
-        if name in DATABASES or (foreign and name.split(".")[0] not in MEMORY_ONLY):
+        if native and MEMORY_ONLY.isdisjoint(str(file).split("/")):
             return True
     objects = gc.get_objects()
     weak = sys.modules["_weakref"].ref
@@ -110,7 +110,8 @@ def needs_teardown(modules: "Iterable[str]") -> bool:
     for item in [item for item in objects if type(item) in kinds] if kinds else ():
         if type(item) is weak:
             owner = getattr(item.__callback__, "__module__", None)
-            if owner not in (None, "weakref", "_weakrefset"):
+            library = owner in preloaded or owner in (None, "weakref", "_weakrefset")
+            if owner == "__main__" or not library:
                 return True
         elif not is_settled(item):
             return True
@@ -148,7 +149,7 @@ class Launch:
         self.returns = compile("print(1)", "", "exec").co_code[-2]
         sys.stdout.flush()
         gc.collect()
-        self.needs_teardown = needs_teardown(self.modules)
+        self.needs_teardown = needs_teardown(self.modules, self.modules)
         gc.freeze()  # no collection walks the preloaded modules again
 
     def prepare(self, request: "list[str]") -> None:
@@ -231,7 +232,8 @@ class Launch:
         """Skip the teardown of objects, if nothing could notice it."""
         frame, self.frame = self.frame, None
         added = sys.modules.keys() - self.modules
-        if self.needs_teardown or "_ctypes" in added or needs_teardown(added):
+        calls_c = "_ctypes" in added
+        if self.needs_teardown or calls_c or needs_teardown(added, self.modules):
             gc.unfreeze()
             return
         # The exit code is known only if the last line was reached.
