@@ -58,7 +58,7 @@ func (b *blueprint) tryMapping(id launch.Identity) (*share, error) {
 		if err == nil {
 			share.Tree = tree
 		}
-		if share.owner == id {
+		if share.owner == id || share.public {
 			continue
 		}
 		if err == nil {

@@ -72,7 +72,7 @@ func (s *Sandbox) planRuntime(ctx context.Context, b *blueprint) (err error) {
 		return other.Source == other.Target && rootfs.Within(r.Prefix, other.Source)
 	})
 	if r.Prefix != "" && !shown {
-		if err := b.addDirectory("interpreter", rootfs.Op{Kind: rootfs.Bind, Source: r.Prefix, Target: r.Prefix}); err != nil {
+		if err := b.addSoftware("interpreter", r.Prefix, r.Prefix); err != nil {
 			return err
 		}
 	}
@@ -82,7 +82,7 @@ func (s *Sandbox) planRuntime(ctx context.Context, b *blueprint) (err error) {
 			return &SetupError{Step: "use venv", Path: r.Venv, Err: err}
 		}
 		s.onClose(held.Close)
-		if err := b.addDirectory("venv", rootfs.Op{Kind: rootfs.Bind, Source: r.Venv, Target: runtimes.SharedDir}); err != nil {
+		if err := b.addSoftware("venv", r.Venv, runtimes.SharedDir); err != nil {
 			return err
 		}
 	}
@@ -98,6 +98,18 @@ func (s *Sandbox) planRuntime(ctx context.Context, b *blueprint) (err error) {
 		b.root.Extra = append(b.root.Extra, op)
 	}
 	s.baseEnv = s.baseEnv.withSetup(r.Setup)
+	return nil
+}
+
+// addSoftware shows an installation read-only. One that is open to all is treated
+// like the system's.
+func (b *blueprint) addSoftware(role, source, target string) error {
+	share, err := b.addShare(role, rootfs.Op{Kind: rootfs.Bind, Source: source, Target: target})
+	if err != nil {
+		return err
+	}
+	var stat unix.Stat_t
+	share.public = unix.Fstat(share.fd, &stat) == nil && stat.Mode&0o005 == 0o005
 	return nil
 }
 

@@ -25,6 +25,9 @@ type share struct {
 	fd    int
 	owner launch.Identity
 	isDir bool
+
+	// public says that anyone can read it, which spares the cost of an id mapping.
+	public bool
 }
 
 func (s *share) writesToHost() bool { return s.Kind == rootfs.Bind && s.Writable }

@@ -66,8 +66,7 @@ func create(dir string, build func(dir string) error) error {
 	}
 	defer held.Close()
 	if err = build(staging); err == nil {
-		// Any user that a sandbox maps to has to be able to read it.
-		err = errors.Join(held.Chmod(0o755), unix.Syncfs(int(held.Fd())))
+		err = errors.Join(publish(staging), unix.Syncfs(int(held.Fd())))
 	}
 	if err == nil {
 		err = os.Rename(staging, dir)
@@ -77,6 +76,31 @@ func create(dir string, build func(dir string) error) error {
 	}
 	touch(dir)
 	return err
+}
+
+// publish lets whichever user a sandbox runs as read all of dir. On the host, the
+// directories above it keep others out.
+func publish(dir string) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		info, err := entry.Info()
+		switch {
+		case err != nil || info.Mode()&fs.ModeSymlink != 0:
+			return err
+		case !info.IsDir() && !info.Mode().IsRegular(): // a FIFO would join the sandboxes that share it
+			return root.Remove(name)
+		case info.IsDir() || info.Mode()&0o100 != 0:
+			return root.Chmod(name, 0o755)
+		}
+		return root.Chmod(name, 0o644)
+	})
 }
 
 // Hold keeps an entry from being pruned until the file is closed.

@@ -41,6 +41,21 @@ func TestConcurrentCallersBuildOnce(t *testing.T) {
 	assert.EqualValues(t, 1, builds.Load())
 }
 
+func TestEntryIsReadableAndPlain(t *testing.T) {
+	outside := filepath.Join(t.TempDir(), "done")
+	require.NoError(t, fill(filepath.Dir(outside)))
+	dir, err := venv.Ensure(t.Context(), t.TempDir(), "a", "1", func(dir string) error {
+		return errors.Join(fill(dir), os.Mkdir(dir+"/closed", 0), unix.Mkfifo(dir+"/fifo", 0o666), os.Symlink(outside, dir+"/link"))
+	})
+	require.NoError(t, err)
+	for path, want := range map[string]fs.FileMode{dir: 0o755, dir + "/done": 0o644, dir + "/closed": 0o755, outside: 0o600} {
+		info, err := os.Stat(path)
+		require.NoError(t, err)
+		assert.Equal(t, want, info.Mode().Perm(), path)
+	}
+	assert.NoFileExists(t, dir+"/fifo")
+}
+
 func TestFailedBuildLeavesNothing(t *testing.T) {
 	root := t.TempDir()
 	failure := errors.New("no such package")

@@ -28,9 +28,10 @@ READY = b"\0ready\0"
 SCRIPT = 99
 CLONE_VM_AND_FILES = 0x500
 # Native code can finish a file in a destructor that Python knows nothing of.
-# Apart from DATABASES, what lies in a MEMORY_ONLY directory never does.
+# The standard library's does so only in DATABASES, and MEMORY_ONLY never does.
 DATABASES = {"_sqlite3", "_dbm", "_gdbm"}
-MEMORY_ONLY = {"lib-dynload", "numpy", "pandas", "bottleneck", "numexpr", "markupsafe"}
+MEMORY_ONLY = {"numpy", "pandas", "bottleneck", "numexpr", "markupsafe"}
+MEMORY_ONLY |= {"matplotlib", "PIL", "kiwisolver", "contourpy"}
 SCRIPT_PATH = f"/proc/self/fd/{SCRIPT}"
 bootstrap = sys.modules["_frozen_importlib_external"]
 io = sys.modules["_io"]
@@ -101,9 +102,10 @@ def needs_teardown(modules: "set[str]", preloaded: "set[str]") -> bool:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if name in DATABASES:
             return True
-        native = isinstance(file, str) and file.endswith(".so")
-        if native and MEMORY_ONLY.isdisjoint(str(file).split("/")):
-            return True
+        if isinstance(file, str) and file.endswith(".so"):
+            package = file.rpartition("-packages/")[2].partition("/")[0]
+            if package not in MEMORY_ONLY and "/lib-dynload/" not in file:
+                return True
     objects = gc.get_objects()
     weak = sys.modules["_weakref"].ref
     kinds = {k for k in set(map(type, objects)) if k is weak or hasattr(k, "__del__")}
@@ -232,7 +234,7 @@ class Launch:
         """Skip the teardown of objects, if nothing could notice it."""
         frame, self.frame = self.frame, None
         added = sys.modules.keys() - self.modules
-        calls_c = "_ctypes" in added
+        calls_c = "_ctypes" in added or (frame and "ctypes" in frame.f_code.co_names)
         if self.needs_teardown or calls_c or needs_teardown(added, self.modules):
             gc.unfreeze()
             return
