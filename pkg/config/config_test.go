@@ -129,6 +129,7 @@ func TestErrorsNameTheFileAndKey(t *testing.T) {
 		{"c.yaml", "name: a\nNAME: b", ":2: NAME: given twice"},
 		{"c.yaml", "name: a\n---\nname: b", "more than one YAML document"},
 		{"c.yaml", "name: \"a\nx: 1", "invalid YAML"},
+		{"c.yaml", "name:\u00a0a\nnoLog: true", "line 1 has a no-break space"},
 		{"c.yaml", "name: caf\xe9", "save it as UTF-8"},
 		{"c.yaml", "name: &a [*a]", "levels deep"},
 		{"c.yaml", "name: " + strings.Repeat("[", 10_000), "levels deep"},

@@ -62,7 +62,13 @@ func parse(data []byte, syntax parser) (*node, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return &node{}, nil
 	}
-	return syntax(text)
+	root, err := syntax(text)
+	if before, _, found := bytes.Cut(text, []byte("\u00a0")); err != nil && found {
+		located := asError(err, "", 0)
+		located.Err = fmt.Errorf("%w; line %d has a no-break space, which is not a space", located.Err, bytes.Count(before, []byte("\n"))+1)
+		return nil, located
+	}
+	return root, err
 }
 
 // parseEither tries JSON first, because YAML parsers differ from it in corners.
