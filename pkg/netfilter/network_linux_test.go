@@ -223,21 +223,47 @@ func TestDenialsAreCountedAndBounded(t *testing.T) {
 	})
 }
 
+// Binding a foreign address takes no privilege. Were its packets let through,
+// even to the sandbox itself, the replies would leave unjudged.
 func TestASandboxCannotForgeItsSource(t *testing.T) {
-	world := testnet.Enter(t)
-	if world == nil {
+	if testnet.Enter(t) == nil {
 		return
 	}
 	eachUplink(t, func(t *testing.T, uplink string) {
-		b := start(t, Config{AllowInternet: true, Uplink: uplink})
-		for source, want := range map[string]error{"::": nil, "2001:db8:2::66": unix.EPERM} {
-			fds, err := b.Sockets([3]int{unix.AF_INET6, unix.SOCK_DGRAM, 0})
-			require.NoError(t, err)
-			require.NoError(t, unix.SetsockoptInt(fds[0], unix.SOL_IPV6, unix.IPV6_FREEBIND, 1))
-			require.NoError(t, unix.Bind(fds[0], &unix.SockaddrInet6{Addr: netip.MustParseAddr(source).As16()}))
-			to := &unix.SockaddrInet6{Addr: netip.MustParseAddr("2001:db8:2::5").As16(), Port: 9}
-			assert.Equal(t, want, unix.Sendto(fds[0], []byte("x"), 0, to), source)
-			require.NoError(t, unix.Close(fds[0]))
+		b := start(t, Config{AllowList: []string{"2001:db8:2::5"}, Uplink: uplink})
+		conn, err := b.dial("udp", "[2001:db8:2::5]:9")
+		require.NoError(t, err)
+		defer conn.Close()
+		own := netip.MustParseAddrPort(conn.LocalAddr().String()).Addr()
+		for _, to := range []netip.Addr{netip.MustParseAddr("2001:db8:2::5"), own} {
+			for source, want := range map[string]error{"::": nil, "2001:db8:2::66": unix.EPERM} {
+				fds, err := b.Sockets([3]int{unix.AF_INET6, unix.SOCK_DGRAM, 0})
+				require.NoError(t, err)
+				require.NoError(t, unix.SetsockoptInt(fds[0], unix.SOL_IPV6, unix.IPV6_FREEBIND, 1))
+				require.NoError(t, unix.Bind(fds[0], &unix.SockaddrInet6{Addr: netip.MustParseAddr(source).As16()}))
+				assert.Equal(t, want, unix.Sendto(fds[0], []byte("x"), 0, &unix.SockaddrInet6{Addr: to.As16(), Port: 9}), "%s to %s", source, to)
+				require.NoError(t, unix.Close(fds[0]))
+			}
 		}
 	})
+}
+
+// Binding to a link takes no privilege either, and overrides the routes.
+func TestInsideAddressesStayInside(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only a veth has a link to leave by")
+	}
+	if testnet.Enter(t) == nil {
+		return
+	}
+	b := start(t, Config{AllowInternet: true, Uplink: UplinkVeth})
+	for to, want := range map[netip.Addr]error{
+		netip.MustParseAddr("203.0.113.5"): nil, netip.MustParseAddr("127.0.0.1"): unix.EPERM, policy.HostAddr(): unix.EPERM,
+	} {
+		fds, err := b.Sockets([3]int{unix.AF_INET, unix.SOCK_DGRAM, 0})
+		require.NoError(t, err)
+		require.NoError(t, unix.BindToDevice(fds[0], "eth0"))
+		assert.Equal(t, want, unix.Sendto(fds[0], []byte("x"), 0, &unix.SockaddrInet4{Addr: to.As4(), Port: 9}), to)
+		require.NoError(t, unix.Close(fds[0]))
+	}
 }

@@ -52,6 +52,7 @@ type compiler struct {
 func accept() kernel.Exprs { return kernel.Verdict(expr.VerdictAccept) }
 func deny() kernel.Exprs   { return kernel.Goto("deny") }
 func refuse() kernel.Exprs { return kernel.Goto("refuse") }
+func drop() kernel.Exprs { return kernel.Verdict(expr.VerdictDrop) }
 func tcp() kernel.Exprs    { return kernel.Proto(unix.IPPROTO_TCP) }
 func udp() kernel.Exprs    { return kernel.Proto(unix.IPPROTO_UDP) }
 func notSYN() kernel.Exprs { return kernel.Not(kernel.Header(13, 0x12, 0x02)) }
@@ -61,6 +62,20 @@ func to(prefix netip.Prefix) kernel.Exprs {
 		return slices.Concat(kernel.Family(prefix.Addr()), kernel.In(dest4, prefix))
 	}
 	return slices.Concat(kernel.Family(prefix.Addr()), kernel.In(dest6, prefix))
+}
+
+func notFrom(prefix netip.Prefix) kernel.Exprs {
+	if prefix.Addr().Is4() {
+		return kernel.Not(kernel.In(source4, prefix))
+	}
+	return kernel.Not(kernel.In(source6, prefix))
+}
+
+func loopbackRange(addr netip.Addr) netip.Prefix {
+	if addr.Is4() {
+		return netip.PrefixFrom(Loopback(addr), 8).Masked()
+	}
+	return single(Loopback(addr))
 }
 
 // Loopback returns the loopback address of addr's family.
@@ -74,7 +89,7 @@ func Loopback(addr netip.Addr) netip.Addr {
 // chains adds each chain after those that it refers to.
 func (c *compiler) chains() {
 	c.AddChain("refuse", nil)
-	c.AddRule("refuse", kernel.Invalid(), kernel.Verdict(expr.VerdictDrop)) // a reset could end a healthy connection
+	c.AddRule("refuse", kernel.Invalid(), drop()) // a reset could end a healthy connection
 	c.AddRule("refuse", tcp(), kernel.Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	c.AddRule("refuse", kernel.Exprs{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
 
@@ -84,8 +99,8 @@ func (c *compiler) chains() {
 	c.AddRule("deny", refuse())
 
 	c.AddChain("inside", nil)
-	c.AddRule("inside", to(netip.PrefixFrom(netip.AddrFrom4([4]byte{127}), 8)), accept())
-	c.AddRule("inside", to(single(netip.IPv6Loopback())), accept())
+	c.AddRule("inside", to(loopbackRange(netip.IPv4Unspecified())), accept())
+	c.AddRule("inside", to(loopbackRange(netip.IPv6Unspecified())), accept())
 	for _, addr := range c.own {
 		c.AddRule("inside", to(single(addr)), accept())
 	}
@@ -98,9 +113,22 @@ func (c *compiler) chains() {
 	c.AddRule("input", kernel.Established(), accept())
 	c.AddRule("input", refuse())
 
+	c.output()
+}
+
+func (c *compiler) output() {
 	c.AddChain("output", &kernel.Hook{Type: "filter", Number: unix.NF_INET_LOCAL_OUT, Policy: expr.VerdictDrop})
 	c.AddRule("output", kernel.Meta32(expr.MetaKeyMARK, MarkRefuse), refuse())
+	// A socket that is bound to eth0 sends there whatever the routes say.
+	for _, inside := range []netip.Prefix{loopbackRange(netip.IPv4Unspecified()), policy.ServiceRange()} {
+		c.AddRule("output", to(inside), kernel.Not(kernel.Meta32(expr.MetaKeyOIF, kernel.LoopbackIndex)), drop())
+	}
 	c.AddRule("output", kernel.Established(), accept())
+	// IP_FREEBIND needs no privilege. Any answer to a forged source, even a
+	// refusal, would leave as a reply.
+	for _, addr := range c.own {
+		c.AddRule("output", kernel.Family(addr), kernel.New(), notFrom(single(addr)), notFrom(loopbackRange(addr)), drop())
+	}
 	c.AddRule("output", jump("inside"))
 	c.AddRule("output", tcp(), kernel.Goto("outward"))
 	c.AddRule("output", udp(), kernel.Goto("outward"))
@@ -115,19 +143,17 @@ func jump(chain string) kernel.Exprs {
 	return kernel.Exprs{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}}
 }
 
-// outward sends a new flow to the chain that judges its destination. Only the
-// sandbox's own address may be the source: IP_FREEBIND needs no privilege.
+// outward sends a new flow to the chain that judges its destination.
 func (c *compiler) outward() {
 	c.AddChain("outward", nil)
 	c.AddRule("outward", to(policy.ServiceRange()), accept()) // the owner judges these
 	for _, addr := range c.own {
 		if addr.Is4() {
-			c.AddRule("outward", kernel.Family(addr), kernel.In(source4, single(addr)), c.judge(view{"ipv4", false, dest4}))
+			c.AddRule("outward", kernel.Family(addr), c.judge(view{"ipv4", false, dest4}))
 			continue
 		}
-		from := slices.Concat(kernel.Family(addr), kernel.In(source6, single(addr)))
-		c.AddRule("outward", from, kernel.In(dest6, policy.NAT64()), c.judge(view{"nat64", false, dest6 + 12}))
-		c.AddRule("outward", from, c.judge(view{"ipv6", true, dest6}))
+		c.AddRule("outward", to(policy.NAT64()), c.judge(view{"nat64", false, dest6 + 12}))
+		c.AddRule("outward", kernel.Family(addr), c.judge(view{"ipv6", true, dest6}))
 	}
 	c.AddRule("outward", refuse())
 }
@@ -223,7 +249,7 @@ func (c *compiler) steer() {
 	c.AddRule("steer", kernel.Not(kernel.Meta32(expr.MetaKeyIIF, kernel.LoopbackIndex)), accept())
 	c.AddRule("steer", tcp(), notSYN(), accept())
 	c.AddRule("steer", jump("inside"))
-	c.AddRule("steer", tcp(), kernel.Not(kernel.Meta32(expr.MetaKeyMARK, MarkAccept)), kernel.Log(GroupConnect), kernel.Verdict(expr.VerdictDrop))
+	c.AddRule("steer", tcp(), kernel.Not(kernel.Meta32(expr.MetaKeyMARK, MarkAccept)), kernel.Log(GroupConnect), drop())
 	for _, addr := range c.own {
 		c.AddRule("steer", kernel.Family(addr), kernel.Exprs{
 			&expr.Immediate{Register: 1, Data: Loopback(addr).AsSlice()},

@@ -75,6 +75,9 @@ func In(offset uint32, prefix netip.Prefix) Exprs {
 // Established matches packets of flows that were let through before.
 func Established() Exprs { return state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED) }
 
+// New matches packets that begin a flow.
+func New() Exprs { return state(expr.CtStateBitNEW) }
+
 // Invalid matches packets that fit no flow, such as those that come very late.
 func Invalid() Exprs { return state(expr.CtStateBitINVALID) }
 

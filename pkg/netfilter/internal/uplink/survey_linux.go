@@ -63,7 +63,7 @@ func Look() (*Survey, error) {
 		case !ok || prefix.Addr().IsLoopback():
 		case route.Protocol == routeProtocol:
 			ours = append(ours, prefix)
-		case route.Type == unix.RTN_LOCAL:
+		case route.Type == unix.RTN_LOCAL, route.Type == unix.RTN_BROADCAST, route.Type == unix.RTN_ANYCAST:
 			// A transparent proxy's "local default" is not an address.
 			if route.Table == unix.RT_TABLE_LOCAL && prefix.Bits() > 0 {
 				taken = append(taken, prefix)
@@ -118,11 +118,15 @@ func (s *Survey) addRoute(route netlink.Route, prefix netip.Prefix) {
 // mtu returns that of the narrowest way out.
 func (s *Survey) mtu(handle *netlink.Handle) int {
 	var mtus []int
+	asked := map[int]bool{}
 	for _, route := range s.defaults {
 		if route.MTU > 0 {
 			mtus = append(mtus, route.MTU)
-		} else if link, err := handle.LinkByIndex(route.LinkIndex); err == nil {
-			mtus = append(mtus, link.Attrs().MTU)
+		} else if !asked[route.LinkIndex] {
+			asked[route.LinkIndex] = true
+			if link, err := handle.LinkByIndex(route.LinkIndex); err == nil {
+				mtus = append(mtus, link.Attrs().MTU)
+			}
 		}
 	}
 	if mtus == nil {
