@@ -21,11 +21,7 @@ func (s *server) acceptCall() {
 		return
 	}
 	// A file system may take its time.
-	go func() {
-		fds, err := s.perform(&call)
-		_ = Send(call.ReplyTo, replyTo(err, fds...))
-		CloseAll(append(fds, call.ReplyTo)...)
-	}()
+	go func() { call.reply(s.perform(&call)) }()
 }
 
 func (s *server) perform(call *Call) ([]int, error) {
@@ -76,6 +72,25 @@ func setEffectiveCapabilities(effective uint32) {
 	if err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &data[0]); err != nil {
 		die("set capabilities", err)
 	}
+}
+
+// serveEarlySockets answers a call for sockets if one is waiting, so that the
+// owner can set the network up while init builds the root. No other call may
+// come before init's reply to the set-up.
+func serveEarlySockets() {
+	var call Call
+	if n, _ := unix.Poll([]unix.PollFd{{Fd: callsFD, Events: unix.POLLIN}}, 0); n != 1 || Receive(callsFD, &call) != nil {
+		return
+	}
+	if call.Op != Sockets {
+		die("serve a call before the set-up's end", unix.EPROTO)
+	}
+	call.reply(makeSockets(call.Numbers))
+}
+
+func (c *Call) reply(fds []int, err error) {
+	_ = Send(c.ReplyTo, replyTo(err, fds...))
+	CloseAll(append(fds, c.ReplyTo)...)
 }
 
 func makeSockets(kinds []int64) (fds []int, err error) {

@@ -91,6 +91,7 @@ func (s *server) prepare(setup *Setup) (err error) {
 	if err := configureNamespaces(setup); err != nil {
 		return err
 	}
+	serveEarlySockets()
 	if s.layers, err = mount.Enter(setup.Plan); err != nil {
 		return err
 	}

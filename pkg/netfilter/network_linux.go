@@ -1,6 +1,7 @@
 package netfilter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -104,11 +105,17 @@ func (n *Network) connect(ns Namespace, pid int) error {
 		return err
 	}
 	n.host.Store(&survey.Host)
+	var sockets socketQueue
+	var socketsErr error
+	var asking sync.WaitGroup
+	asking.Go(func() { sockets, socketsErr = ns.Sockets(socketKinds(survey.IPv6)...) })
 	addrs, err := n.chooseUplink(survey, pid)
-	if err != nil {
+	asking.Wait()
+	defer sockets.closeRest()
+	if err = cmp.Or(err, unsupported("open sockets in the sandbox", socketsErr)); err != nil {
 		return err
 	}
-	if err := n.enter(ns, program, addrs); err != nil {
+	if err := n.enter(&sockets, program, addrs); err != nil {
 		return err
 	}
 	if n.veth != nil {
@@ -134,48 +141,56 @@ func (n *Network) chooseUplink(survey *uplink.Survey, pid int) (addrs []uplink.A
 	if n.veth != nil {
 		return n.veth.Addrs, nil
 	}
-	uplink.Sweep()
 	return uplink.Relayed(survey.IPv6), nil
+}
+
+// socketKinds lists the sockets that enter takes, in its order.
+func socketKinds(ipv6 bool) (kinds [][3]int) {
+	netfilter := [3]int{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER}
+	kinds = append(kinds, netfilter)
+	for _, addr := range uplink.Relayed(ipv6) {
+		kinds = append(kinds, relay.Kinds(addr.Addr)...)
+	}
+	return append(kinds, netfilter, [3]int{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE})
+}
+
+type socketQueue []int
+
+func (q *socketQueue) take(count int) (taken []int) {
+	taken, *q = (*q)[:count], (*q)[count:]
+	return taken
+}
+
+func (q *socketQueue) netlink() kernel.Netlink { return kernel.Netlink(q.take(1)[0]) }
+
+func (q *socketQueue) closeRest() {
+	for _, fd := range *q {
+		_ = unix.Close(fd)
+	}
 }
 
 // enter does the sandbox's side. Routes come last, so there is no way out
 // before the rules are in force.
-func (n *Network) enter(ns Namespace, program *firewall.Program, addrs []uplink.Address) error {
-	netfilter := [3]int{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER}
-	kinds := [][3]int{netfilter, netfilter, {unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE}}
+func (n *Network) enter(sockets *socketQueue, program *firewall.Program, addrs []uplink.Address) (err error) {
 	var own []netip.Addr
 	for _, a := range addrs {
-		kinds, own = append(kinds, relay.Kinds(a.Addr)...), append(own, a.Addr)
+		own = append(own, a.Addr)
 	}
-	fds, err := ns.Sockets(kinds...)
-	if err != nil {
-		return unsupported("open sockets in the sandbox", err)
-	}
-	take := func(count int) (taken []int) {
-		taken, fds = fds[:count], fds[count:]
-		return taken
-	}
-	defer func() {
-		for _, fd := range fds {
-			_ = unix.Close(fd)
-		}
-	}()
-	if n.firewall, err = program.Load(kernel.Netlink(take(1)[0]), *n.host.Load(), own); err != nil {
+	if n.firewall, err = program.Load(sockets.netlink(), *n.host.Load(), own); err != nil {
 		return unsupported("load the network rules", err)
 	}
 	n.resolver = n.newResolver()
-	log, routes := kernel.Netlink(take(1)[0]), kernel.Netlink(take(1)[0])
-	defer routes.Close()
 	for _, addr := range own {
-		if err := n.relay.Attach(addr, take(len(relay.Kinds(addr)))); err != nil {
-			log.Close()
+		if err := n.relay.Attach(addr, sockets.take(len(relay.Kinds(addr)))); err != nil {
 			return fmt.Errorf("start the relay: %w", err)
 		}
 	}
 	handlers := []func([]byte){firewall.GroupDenied: n.denied, firewall.GroupConnect: n.relay.Connect}
-	if n.log, err = kernel.ReadLog(log, handlers...); err != nil {
+	if n.log, err = kernel.ReadLog(sockets.netlink(), handlers...); err != nil {
 		return unsupported("read the firewall's log", err)
 	}
+	routes := sockets.netlink()
+	defer routes.Close()
 	if err := uplink.Configure(routes, addrs); err != nil {
 		return fmt.Errorf("configure the sandbox's addresses: %w", err)
 	}
@@ -184,6 +199,9 @@ func (n *Network) enter(ns Namespace, program *firewall.Program, addrs []uplink.
 
 // unsupported explains the errors by which a kernel says that it lacks a part of netfilter.
 func unsupported(step string, err error) error {
+	if err == nil {
+		return nil
+	}
 	for _, errno := range []unix.Errno{unix.ENOENT, unix.EOPNOTSUPP, unix.EPROTONOSUPPORT} {
 		if errors.Is(err, errno) {
 			return fmt.Errorf("%s: %w: the kernel lacks a part of nftables (%w); as root, run: modprobe -a "+
@@ -269,6 +287,10 @@ func (n *Network) Close() {
 		}
 	})
 }
+
+// Sweep removes what the veth uplink of a killed process left on the host. With
+// nothing to remove, it takes a few microseconds.
+func Sweep() { uplink.Sweep() }
 
 // Uplink says which uplink auto would pick on this host, and why if that is the relay.
 func Uplink() (name, why string, err error) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nsbox/nsbox/internal/reexec"
 	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/netfilter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -137,5 +138,6 @@ func (s *Sandbox) sweep() {
 	now, last := time.Now().UnixNano(), lastSweep.Load()
 	if now-last > int64(interval) && lastSweep.CompareAndSwap(last, now) {
 		s.host.Sweep()
+		netfilter.Sweep()
 	}
 }

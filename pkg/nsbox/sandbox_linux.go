@@ -90,13 +90,13 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.startProxy,
 		s.startInit,
 		// From here on, our work overlaps with init's own start-up.
+		s.startNetwork,
 		s.applyLimits,
 		s.assignIdentity,
 		s.grantDevices,
 		func(b *blueprint) error { return s.trustProxy(ctx, b) },
 		s.sendSetup,
 		s.noteCovered,
-		s.startNetwork,
 	}
 	for _, step := range steps {
 		if err := step(b); err != nil {

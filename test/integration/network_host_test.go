@@ -96,7 +96,7 @@ func TestNetworkForwardingIsGuardedAndUndone(t *testing.T) {
 	require.Error(t, killed.Wait())
 	require.NotEqual(t, before, onSealedHost(t, settings))
 	assert.False(t, routesForLAN())
-	runShell(t, "true", "--allow-internet").ok(t)
+	runShell(t, "true").ok(t)
 	assert.Equal(t, before, onSealedHost(t, settings))
 	requireCleanHost(t)
 }

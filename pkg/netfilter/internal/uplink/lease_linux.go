@@ -19,7 +19,7 @@ import (
 // directories. It lasts as long as the kernel's settings do.
 const runDir = "/run/nsbox"
 
-const recordVersion = "nsbox-forwarding-v1"
+const recordVersion = "nsbox-veth-v1"
 
 // The locks of one network namespace, as offsets into the lock file.
 const (
@@ -43,7 +43,7 @@ func openLease() (*lease, error) {
 		return nil, err
 	}
 	l := &lease{socket: socket}
-	if l.cookie, err = unix.GetsockoptUint64(int(socket), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE); err == nil {
+	if l.cookie, err = namespaceCookie(); err == nil {
 		err = os.MkdirAll(runDir, 0o700)
 	}
 	if err == nil {
@@ -54,6 +54,15 @@ func openLease() (*lease, error) {
 		return nil, err
 	}
 	return l, nil
+}
+
+func namespaceCookie() (uint64, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	cookie, err := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	return cookie, errors.Join(err, unix.Close(fd))
 }
 
 func (l *lease) lock(command int, kind int16, which int64) error {
@@ -110,13 +119,13 @@ func (l *lease) forward(s *Survey) error {
 			}
 		}
 	}
-	if off != nil {
+	if off != nil || guarded == nil {
 		guarded = slices.Compact(slices.Sorted(slices.Values(append(guarded, off...))))
-		draft := l.recordPath() + ".new"
+		draft := recordPath(l.cookie) + ".new"
 		if err := os.WriteFile(draft, []byte(recordVersion+"\n"+strings.Join(guarded, "\n")+"\n"), 0o600); err != nil {
 			return err
 		}
-		if err := os.Rename(draft, l.recordPath()); err != nil {
+		if err := os.Rename(draft, recordPath(l.cookie)); err != nil {
 			return err
 		}
 	}
@@ -129,11 +138,13 @@ func (l *lease) forward(s *Survey) error {
 	return err
 }
 
-func (l *lease) recordPath() string { return fmt.Sprintf("%s/forwarding-%d", runDir, l.cookie) }
+// recordPath names a file that exists while there may be something to undo.
+func recordPath(cookie uint64) string { return fmt.Sprintf("%s/veth-%d", runDir, cookie) }
 
-// recorded lists the links on which nsbox turned forwarding on.
+// recorded lists the links on which nsbox turned forwarding on. It is nil only
+// if there is no record.
 func (l *lease) recorded() []string {
-	data, _ := os.ReadFile(l.recordPath()) // usually there is none
+	data, _ := os.ReadFile(recordPath(l.cookie))
 	if words := strings.Fields(string(data)); len(words) > 0 && words[0] == recordVersion {
 		return words[1:]
 	}
@@ -182,31 +193,26 @@ func (l *lease) release() {
 }
 
 func (l *lease) undo() error {
-	if recorded := l.recorded(); recorded != nil {
-		// If someone has since turned on all forwarding, it is theirs.
-		for _, name := range recorded {
-			if !enabled("ipv4/ip_forward") {
-				if err := setForwarding(name, false); err != nil && !errors.Is(err, fs.ErrNotExist) {
-					return err // the guard must stay
-				}
+	// If someone has since turned on all forwarding, it is theirs.
+	for _, name := range l.recorded() {
+		if !enabled("ipv4/ip_forward") {
+			if err := setForwarding(name, false); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err // the guard must stay
 			}
 		}
-		if err := os.Remove(l.recordPath()); err != nil {
-			return err
-		}
-	}
-	chains, err := kernel.BaseChains(l.socket)
-	if !slices.ContainsFunc(chains, func(c kernel.Chain) bool { return c.Table == kernel.Table }) {
-		return err
 	}
 	var batch kernel.Batch
+	batch.AddTable() // so that deleting it cannot fail
 	batch.DeleteTable()
-	return batch.Commit(l.socket)
+	if err := batch.Commit(l.socket); err != nil {
+		return err
+	}
+	return os.Remove(recordPath(l.cookie))
 }
 
 // Sweep undoes the host's set-up if its last user was killed.
 func Sweep() {
-	if unix.Access(runDir+"/veth.lock", unix.W_OK) != nil {
+	if cookie, err := namespaceCookie(); err != nil || unix.Access(recordPath(cookie), unix.W_OK) != nil {
 		return
 	}
 	if l, err := openLease(); err == nil {
