@@ -72,7 +72,7 @@ func (n *Network) publish(ns Namespace) error {
 		}
 		listener, err := config.Listen(context.Background(), network, listen.Host.String())
 		if errno := unix.Errno(0); errors.As(err, &errno) {
-			return fmt.Errorf("listen on %s: %w; pick another with --listen [ADDR:]HOSTPORT:%d", listen.Host, errno, listen.Port)
+			return &HostError{fmt.Errorf("listen on %s: %w", listen.Host, errno), fmt.Sprint("pick another with --listen [ADDR:]HOSTPORT:", listen.Port)}
 		} else if err != nil {
 			return err
 		}
@@ -128,10 +128,10 @@ func (n *Network) chooseUplink(survey *uplink.Survey, pid int) (addrs []uplink.A
 	switch n.plan.uplink {
 	case UplinkVeth:
 		if os.Geteuid() != 0 {
-			return nil, fmt.Errorf("the veth uplink needs root: %w; use --uplink relay", os.ErrPermission)
+			return nil, &HostError{fmt.Errorf("the veth uplink needs root: %w", os.ErrPermission), "use --uplink relay"}
 		}
 		if n.veth, err = uplink.NewVeth(survey, pid); err != nil {
-			return nil, fmt.Errorf("the veth uplink: %w; use --uplink relay", err)
+			return nil, &HostError{fmt.Errorf("the veth uplink: %w", err), "use --uplink relay"}
 		}
 	case UplinkAuto:
 		if uplink.Obstacle(survey) == "" {
@@ -204,8 +204,10 @@ func unsupported(step string, err error) error {
 	}
 	for _, errno := range []unix.Errno{unix.ENOENT, unix.EOPNOTSUPP, unix.EPROTONOSUPPORT} {
 		if errors.Is(err, errno) {
-			return fmt.Errorf("%s: %w: the kernel lacks a part of nftables (%w); as root, run: modprobe -a "+
-				"nf_tables nft_ct nft_limit nft_log nft_reject_inet nft_tproxy nfnetlink_log", step, errors.ErrUnsupported, errno)
+			return &HostError{
+				fmt.Errorf("%s: %w: the kernel lacks a part of nftables (%w)", step, errors.ErrUnsupported, errno),
+				"as root, run: modprobe -a nf_tables nft_ct nft_limit nft_log nft_reject_inet nft_tproxy nfnetlink_log",
+			}
 		}
 	}
 	return fmt.Errorf("%s: %w", step, err)

@@ -54,6 +54,15 @@ type Intercept struct {
 	Handle func(conn *net.TCPConn, host string)
 }
 
+// A HostError means that the host stands in a plan's way, and says what to do.
+type HostError struct {
+	Err error
+	Fix string
+}
+
+func (e *HostError) Error() string { return e.Err.Error() + "; " + e.Fix }
+func (e *HostError) Unwrap() error { return e.Err }
+
 const interceptPort = 443
 
 // A Plan is a checked Config.

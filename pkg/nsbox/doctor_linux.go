@@ -32,6 +32,8 @@ func hostChecks() []hostCheck {
 		checkLimit(cgroup.CPUTime),
 		{"idmap", checkIDMapping},
 		{"overlay", checkOverlay},
+		{"network", checkNetwork},
+		{"uplink", checkUplink},
 		{"state", checkStateDir},
 	}
 }

@@ -2,6 +2,7 @@ package nsbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -64,10 +65,14 @@ func (n *sandboxNetwork) await(ctx context.Context) error {
 		return context.Cause(ctx)
 	case <-n.started:
 	}
-	if n.err != nil {
-		return &SetupError{Step: "set up the network", Err: n.err}
+	if n.err == nil {
+		return nil
 	}
-	return nil
+	failure := &SetupError{Step: "set up the network", Err: n.err}
+	if obstacle, ok := errors.AsType[*netfilter.HostError](n.err); ok {
+		failure.Err, failure.Fix = obstacle.Err, obstacle.Fix
+	}
+	return failure
 }
 
 // watchDenials collects what the policy refuses until stop is called.

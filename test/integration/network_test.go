@@ -204,6 +204,22 @@ func TestNetworkDenials(t *testing.T) {
 	}
 }
 
+func TestNetworkDoctor(t *testing.T) {
+	if testnet.Enter(t) == nil {
+		return
+	}
+	report := cli(t, "doctor").stdout
+	assert.Contains(t, report, "--allow and --block are enforced")
+	if !isRoot() {
+		assert.Contains(t, report, "relay, since a veth needs root")
+		return
+	}
+	assert.Regexp(t, `uplink\s+veth`, report)
+	onSealedHost(t, dockerFirewall)
+	assert.Regexp(t, "relay, since .*chain FORWARD of table filter", cli(t, "doctor").stdout)
+	requireCleanHost(t)
+}
+
 func TestNetworkListen(t *testing.T) {
 	world := testnet.Enter(t)
 	if world == nil {
