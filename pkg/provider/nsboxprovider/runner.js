@@ -95,6 +95,16 @@
     return process.exit(1);
   };
 
+  /** The first use of each of these is the slow one, so it happens while waiting. */
+  const warmUp = () => {
+    const { stdout } = process;
+    const { write } = stdout;
+    stdout.write = () => write.call(stdout, "");
+    console.log(1, {});
+    Reflect.deleteProperty(stdout, "write");
+    encode(globalThis.eval(toScript("0")));
+  };
+
   const main = async () => {
     const load = createRequire(`${process.cwd()}/`);
     Object.assign(globalThis, { host: { call }, HostError, require: load });
@@ -104,6 +114,7 @@
     process.on("uncaughtException", (thrown) => fail("X", thrown));
     process.on("beforeExit", () => (ending.text ||= "the program's promise never settled"));
     process.on("exit", () => ending.text && send(ending.type, ending.text));
+    warmUp();
     writeSync(SOCKET, "\n");
 
     const { text } = receive();

@@ -116,7 +116,7 @@ def main() -> None:
     ended: list[bool] = []
     if effects == "sealed":
         # Handlers run after the threads have ended, and from last to first.
-        atexit.register(lambda: ended and exit_at_once())
+        atexit.register(lambda: exit_at_once() if ended else None)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             # What is printed before a deadline must not die in a buffer.
@@ -132,18 +132,17 @@ def main() -> None:
     os.write(SOCKET, b"\n")
 
     args, _, source = host._receive()[2].partition("\n")
-    if source.startswith("\ufeff"):
-        source = source[1:]
+    source = source.lstrip("\ufeff")
     failure = b"S"
     try:
         statements, expression = compile_program(source)
         failure = b"X"
         vars(module).update(args=json.loads(args), host=host, HostError=HostError)
-        exec(statements, vars(module))
+        exec(statements, vars(module))  # noqa: S102
         ending = b"V", host._encode(eval(expression, vars(module)))
     except SystemExit:
         raise
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001
         ending = b"M" if isinstance(error, MemoryError) else failure, describe(error, source)
     if os.getpid() == host._pid:
         host._send(*ending)
