@@ -2,6 +2,7 @@ package nsbox
 
 import (
 	"cmp"
+	"context"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -126,6 +127,9 @@ func (s *Sandbox) changeLimits(asked, before Limits) error {
 
 // Usage returns what the sandbox's processes have used so far.
 func (s *Sandbox) Usage() (Usage, error) {
+	if s.attached != nil {
+		return s.attached.detached.usage(context.Background())
+	}
 	usage, err := s.group.Usage()
 	return Usage{CPU: Duration(usage.CPU), Memory: usage.Memory, PeakMemory: usage.PeakMemory, Pids: usage.Pids}, err
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/nsbox/nsbox/pkg/netfilter"
 )
@@ -92,6 +93,9 @@ func (n *sandboxNetwork) watchDenials() (stop func() []Denial) {
 // Listening returns the host's address for each entry of [Network.AllowListen],
 // which tells the port that a HOSTPORT of 0 got.
 func (s *Sandbox) Listening() []netip.AddrPort {
+	if s.attached != nil {
+		return slices.Clone(s.attached.Listening)
+	}
 	if s.network == nil {
 		return nil
 	}
@@ -100,6 +104,9 @@ func (s *Sandbox) Listening() []netip.AddrPort {
 
 // Uplink returns "veth" or "relay", or "" if nothing may leave the sandbox.
 func (s *Sandbox) Uplink() string {
+	if s.attached != nil {
+		return s.attached.Uplink
+	}
 	if s.network == nil {
 		return ""
 	}

@@ -46,7 +46,7 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 	if c.Terminal != nil {
 		request.Terminal, request.Rows, request.Cols = true, c.Terminal.Rows, c.Terminal.Cols
 	}
-	p := &confinedProcess{box: s, relay: relay, last: request.Last, denials: s.network.watchDenials()}
+	p := &confinedProcess{box: s, relay: relay, last: request.Last, denials: s.watchDenials(c.ctx)}
 	p.session, err = s.client.Start(request)
 	runtime.KeepAlive(c.ExtraFiles)
 	relay.CloseChild()

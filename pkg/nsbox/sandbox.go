@@ -58,13 +58,18 @@ func New(ctx context.Context, config Config) (*Sandbox, error) {
 
 // create is New with a context that bounds only the creation.
 func create(ctx context.Context, config Config) (*Sandbox, error) {
+	return createWith(ctx, config, nil)
+}
+
+// createWith takes the config's runtime, if that is resolved already.
+func createWith(ctx context.Context, config Config, resolved *resolvedRuntime) (*Sandbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	s := &Sandbox{config: config.withDefaults(), baseEnv: defaultEnvironment()}
+	s := &Sandbox{config: config.withDefaults(), baseEnv: defaultEnvironment(), runtime: resolved}
 	err := s.build(ctx, config.Limits)
 	if err == nil {
 		err = s.composeEnv()

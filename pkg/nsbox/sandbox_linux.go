@@ -34,6 +34,9 @@ type platform struct {
 
 	storage storage
 
+	// attached is set in a client of a detached sandbox, which has no init, host or group.
+	attached *attachment
+
 	// cpuTimeErr says why CPU time cannot be limited, if so.
 	cpuTimeErr error
 
