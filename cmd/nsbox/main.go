@@ -34,6 +34,7 @@ type command struct {
 func commands() []command {
 	return []command{
 		runCommand,
+		startCommand, execCommand, psCommand, statusCommand, waitCommand, killCommand, rmCommand, logsCommand, cpCommand, restoreCommand,
 
 		{name: "serve", summary: "Serve the HTTP API", external: true},
 		{name: "mcp", summary: "Serve one sandbox to an agent over MCP", external: true},

@@ -1,0 +1,147 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/nsbox/nsbox/pkg/config"
+	"github.com/nsbox/nsbox/pkg/nsbox"
+)
+
+var startCommand = command{
+	name:       "start",
+	usage:      "[flags] [--] [CMD [ARG...]]",
+	summary:    "Start a detached sandbox and print its id",
+	flagsFirst: true,
+	details: `The sandbox ends with its command. Without one it idles until it is killed.
+
+Examples:
+  nsbox start --name chat -w ./work --idle-timeout 30m
+  nsbox start --name web --listen 8000 --auto-start -- python3 -m http.server`,
+	define: func(flags *pflag.FlagSet) func([]string) error {
+		settings := config.NewFlags(flags)
+		return func(args []string) error {
+			cfg, err := settings.Config(args)
+			if err != nil {
+				return err
+			}
+			box, err := nsbox.Start(withProgress(context.Background()), cfg)
+			if err != nil {
+				return err
+			}
+			if trouble := box.Recorded().Error; trouble != "" {
+				warn("%s", trouble)
+			}
+			_, err = fmt.Println(box.ID())
+			return err
+		}
+	},
+}
+
+var execCommand = command{
+	name:       "exec",
+	usage:      "[flags] BOX [--] CMD [ARG...]",
+	summary:    "Run a command in a detached sandbox",
+	flagsFirst: true,
+	details: `BOX is an id, a unique prefix of one, or a name. Streams, signals and exit codes
+are those of nsbox run. A limit ends the command's whole tree and spares the
+sandbox, whose own limits it can only tighten.
+
+Examples:
+  nsbox exec chat -- pip list
+  nsbox exec --workdir src -e CI=1 --timeout 1m chat -- make test
+  nsbox exec -d chat -- npm run dev`,
+	define: func(flags *pflag.FlagSet) func([]string) error {
+		var spec nsbox.JobSpec
+		flags.StringVar(&spec.Dir, "workdir", "", "run in `DIR`, absolute or relative to the sandbox's")
+		flags.FuncP("env", "e", "set a variable as `KEY=VALUE`; KEY alone passes the host's", func(text string) error {
+			if key, _, ok := strings.Cut(text, "="); ok && key != "" {
+				spec.Env = append(spec.Env, text)
+				return nil
+			}
+			value, ok := os.LookupEnv(text)
+			if !ok {
+				return errors.New("the host has no such variable; set it, or write KEY=VALUE")
+			}
+			spec.Env = append(spec.Env, text+"="+value)
+			return nil
+		})
+		durationFlag(flags, &spec.Timeout, "timeout", "wall `TIME` of the command's whole process tree")
+		durationFlag(flags, &spec.CPUTime, "cpu-time", "CPU `TIME` that the sandbox may use meanwhile")
+		flags.Func("max-output", "`SIZE` of stdout plus stderr", func(text string) (err error) {
+			spec.MaxOutput, err = config.ParseSize(text)
+			return err
+		})
+		foreground := newForeground(flags)
+		detach := flags.BoolP("detach", "d", false, "run it as a job, with no input, and print its id for logs, wait and kill --job")
+		return func(args []string) error {
+			if len(args) > 1 && strings.HasPrefix(args[1], "-") { // more flags, or --
+				if err := flags.Parse(args[1:]); err != nil {
+					return fmt.Errorf("%w; see nsbox exec --help", err)
+				}
+				args = append([]string{args[0]}, flags.Args()...)
+			}
+			if len(args) < 2 {
+				return errors.New("name a sandbox and a command; for example: nsbox exec BOX -- ls")
+			}
+			if *detach && (foreground.terminal || foreground.resultPath != "") {
+				return errors.New("--detach goes with neither --tty nor --result; use nsbox wait --job for the result")
+			}
+			box, err := nsbox.Fetch(args[0])
+			if err != nil {
+				return err
+			}
+			if spec.Args = args[1:]; *detach {
+				return startJob(box, spec)
+			}
+			return execute(box, spec, foreground)
+		}
+	},
+}
+
+func durationFlag(flags *pflag.FlagSet, value *time.Duration, name, usage string) {
+	flags.Func(name, usage, func(text string) (err error) {
+		*value, err = config.ParseDuration(text)
+		return err
+	})
+}
+
+func startJob(box *nsbox.Detached, spec nsbox.JobSpec) error {
+	job, err := box.StartJob(context.Background(), spec)
+	if err != nil {
+		return explainEnded(box, err)
+	}
+	_, err = fmt.Println(job.ID)
+	return err
+}
+
+func execute(detached *nsbox.Detached, spec nsbox.JobSpec, foreground *foreground) error {
+	box, err := detached.Connect(context.Background())
+	if err != nil {
+		return explainEnded(detached, err)
+	}
+	defer func() { _ = box.Close() }()
+	return foreground.run(func(ctx context.Context) *nsbox.Cmd {
+		cmd := box.Command(ctx, spec.Args[0], spec.Args[1:]...)
+		cmd.Env, cmd.Dir = spec.Env, spec.Dir
+		cmd.Timeout, cmd.CPUTime, cmd.MaxOutput = spec.Timeout, spec.CPUTime, spec.MaxOutput
+		return cmd
+	})
+}
+
+// explainEnded says how a sandbox ended, if that is what err is about.
+func explainEnded(box *nsbox.Detached, err error) error {
+	if !errors.Is(err, nsbox.ErrClosed) {
+		return err
+	}
+	if status, statusErr := box.Status(context.Background()); statusErr == nil && status.Result != nil {
+		return fmt.Errorf("sandbox %s is not running: %s", box.ID(), describeState(status))
+	}
+	return err
+}
