@@ -72,7 +72,7 @@ func shell(t *testing.T, g *Group, script string) *exec.Cmd {
 }
 
 func allocate(size int) string {
-	return fmt.Sprintf("exec dd if=/dev/zero of=/dev/null count=1 bs=%d", size)
+	return fmt.Sprintf("exec perl -e '$x = 1; $x x= %d'", size)
 }
 
 func value(t *testing.T, c Counter) int64 {

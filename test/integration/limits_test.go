@@ -20,8 +20,9 @@ import (
 const mebibyte = 1 << 20
 
 // touchMemory is a command that fills one buffer of this many MiB, and exits.
+// Zeros would not do: under pressure, the kernel can drop pages that hold only those.
 func touchMemory(size int) string {
-	return fmt.Sprintf("dd if=/dev/zero of=/dev/null count=1 bs=%dM status=none", size)
+	return fmt.Sprintf("perl -e '$x = 1; $x x= %d << 20'", size)
 }
 
 func runLimited(t *testing.T, script string, flags ...string) (outcome, nsbox.Result) {
