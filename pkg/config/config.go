@@ -58,8 +58,10 @@ func asError(err error, key string, line int) *Error {
 }
 
 // Load reads a JSON or YAML file. Relative paths in it are relative to the file.
-func Load(path string) (nsbox.Config, error) {
-	cfg, err := load(path)
+func Load(path string) (nsbox.Config, error) { return loadOver(nsbox.Config{}, path) }
+
+func loadOver(base nsbox.Config, path string) (nsbox.Config, error) {
+	cfg, err := load(base, path)
 	if err != nil {
 		located := asError(err, "", 0)
 		located.File = path
@@ -68,7 +70,7 @@ func Load(path string) (nsbox.Config, error) {
 	return cfg, nil
 }
 
-func load(path string) (nsbox.Config, error) {
+func load(base nsbox.Config, path string) (nsbox.Config, error) {
 	data, err := readHead(path, MaxSize+1)
 	if pathErr, ok := errors.AsType[*os.PathError](err); ok {
 		err = pathErr.Err
@@ -81,9 +83,9 @@ func load(path string) (nsbox.Config, error) {
 		dir = "" // a pipe such as /dev/stdin has no directory to speak of
 	}
 	if strings.EqualFold(filepath.Ext(path), ".json") {
-		return decode(data, parseJSON, dir)
+		return decode(base, data, parseJSON, dir)
 	}
-	return decode(data, parseEither, dir)
+	return decode(base, data, parseEither, dir)
 }
 
 func readHead(path string, size int64) ([]byte, error) {
@@ -100,11 +102,10 @@ func readHead(path string, size int64) ([]byte, error) {
 //
 // The text is trusted: it can name any host path. For other text, use [Narrow].
 func Decode(data []byte, dir string) (nsbox.Config, error) {
-	return decode(data, parseEither, dir)
+	return decode(nsbox.Config{}, data, parseEither, dir)
 }
 
-func decode(data []byte, syntax parser, dir string) (nsbox.Config, error) {
-	var cfg nsbox.Config
+func decode(cfg nsbox.Config, data []byte, syntax parser, dir string) (nsbox.Config, error) {
 	if err := overlay(&cfg, data, syntax, source{dir: dir}); err != nil {
 		return nsbox.Config{}, err
 	}

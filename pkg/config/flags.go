@@ -89,10 +89,16 @@ func (f *Flags) registerVolume(set FlagSet, index int, name, help string) {
 // If there are args, they replace the main command. With a runtime, they are
 // the arguments of its interpreter.
 func (f *Flags) Config(args []string) (nsbox.Config, error) {
-	var cfg nsbox.Config
+	return f.ConfigOver(nsbox.Config{}, args)
+}
+
+// ConfigOver is like [Flags.Config], with defaults for the keys that neither the
+// file nor a flag sets.
+func (f *Flags) ConfigOver(defaults nsbox.Config, args []string) (nsbox.Config, error) {
+	cfg := clone(defaults)
 	if f.file != "" {
 		var err error
-		if cfg, err = Load(f.file); err != nil {
+		if cfg, err = loadOver(cfg, f.file); err != nil {
 			return nsbox.Config{}, err
 		}
 	}

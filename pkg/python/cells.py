@@ -48,7 +48,7 @@ class Outcome:
         report.stack[:] = [frame for frame in report.stack if frame.filename not in own]
         try:
             message = str(error)
-        except Exception:
+        except Exception:  # noqa: BLE001
             message = "<exception str() failed>"
         text = "".join(report.format())
         self.fields["error"] = {"name": type(error).__name__, "message": self.clip(message), "traceback": self.clip(text)}
@@ -135,7 +135,7 @@ class Cells:
                     self.show_figures()
                 finally:
                     signal.signal(signal.SIGINT, ignore)
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001
             signal.signal(signal.SIGINT, ignore)  # again, in case the interrupt hit the first
             self.outcome.set_error(error)
         for stream in (sys.stdout, sys.stderr):

@@ -19,7 +19,8 @@ import socket
 import struct
 import sys
 import time
-from typing import Any, Callable, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 ADDRESS = "\0nsbox-python-1"  # the number is the protocol's version
 SESSION_PIPES = (3, 4)
@@ -88,7 +89,7 @@ class Interpreter:
                 with contextlib.suppress(OSError):
                     os.close(fd)
             scope: dict[str, Any] = {"__name__": "nsbox_cells"}
-            exec(compile(source, "<nsbox>", "exec"), scope)
+            exec(compile(source, "<nsbox>", "exec"), scope)  # noqa: S102
             scope["serve"](requests, replies)
         finally:
             os._exit(1)

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/nsbox/nsbox/pkg/nsbox"
@@ -86,10 +87,10 @@ func (e *Error) Error() string { return e.Name + ": " + e.Message }
 type Session struct {
 	box *nsbox.Sandbox
 
-	// turn guards the rest, and unlike a mutex can be given up on.
+	// turn guards link, and unlike a mutex can be given up on.
 	turn  chan struct{}
 	link  *link
-	state string
+	state atomic.Pointer[string]
 }
 
 // New returns a session on box. The first cell starts the interpreter, or finds
@@ -99,16 +100,14 @@ func New(box *nsbox.Sandbox) *Session { return Resume(box, "") }
 // Resume is like [New] for a caller that ran cells before, and kept
 // [Session.State]. If that interpreter is gone, the next result says so.
 func Resume(box *nsbox.Sandbox, state string) *Session {
-	return &Session{box: box, turn: make(chan struct{}, 1), state: state}
+	s := &Session{box: box, turn: make(chan struct{}, 1)}
+	s.state.Store(&state)
+	return s
 }
 
 // State names the interpreter that holds the session's variables. It is empty
-// if there are none. It waits for a running cell.
-func (s *Session) State() string {
-	s.turn <- struct{}{}
-	defer s.yield()
-	return s.state
-}
+// if there are none.
+func (s *Session) State() string { return *s.state.Load() }
 
 func (s *Session) await(ctx context.Context) error {
 	select {
@@ -158,10 +157,11 @@ func (s *Session) Run(ctx context.Context, cell Cell) (*Result, error) {
 	}
 	result := answer.result(limits)
 	result.Wall = time.Since(began)
-	result.StateLost = answer.Death != nil || s.state != "" && s.state != answer.State
-	if s.state = answer.State; answer.Death != nil {
-		s.state = ""
+	if answer.Death != nil {
+		answer.State = ""
 	}
+	before := *s.state.Swap(&answer.State)
+	result.StateLost = answer.Death != nil || before != "" && before != answer.State
 	return result, nil
 }
 
@@ -196,7 +196,7 @@ func (s *Session) Reset(ctx context.Context) error {
 	s.detach()
 	err := launch(ctx, s.box, "stop")
 	if err == nil {
-		s.state = ""
+		s.state.Store(new(""))
 	}
 	return err
 }
