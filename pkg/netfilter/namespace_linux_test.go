@@ -1,6 +1,7 @@
 package netfilter
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -104,7 +105,7 @@ func (b *box) dial(network, address string) (net.Conn, error) {
 	file := os.NewFile(uintptr(fds[0]), address)
 	defer file.Close()
 	_ = unix.SetsockoptTimeval(fds[0], unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Sec: 5})
-	for err = unix.EINTR; err == unix.EINTR; { //nolint:errorlint // a bare errno
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
 		err = unix.Connect(fds[0], sockaddr)
 	}
 	if err != nil {

@@ -208,7 +208,7 @@ func parsePattern(text string) (string, error) {
 	case strings.Contains(name, "*") || strings.HasPrefix(name, "."):
 		return "", errors.New("subdomains are written as in *.example.org")
 	case strings.ContainsFunc(name, func(r rune) bool { return r > '~' }):
-		return "", errors.New("write an international name in its ASCII form, xn--...")
+		return "", errors.New("write an international name in its ASCII form, with xn--")
 	}
 	return "", errors.New("a name is at most 253 letters, digits, hyphens and underscores, in labels of 1 to 63")
 }

@@ -52,7 +52,7 @@ type compiler struct {
 func accept() kernel.Exprs { return kernel.Verdict(expr.VerdictAccept) }
 func deny() kernel.Exprs   { return kernel.Goto("deny") }
 func refuse() kernel.Exprs { return kernel.Goto("refuse") }
-func drop() kernel.Exprs { return kernel.Verdict(expr.VerdictDrop) }
+func drop() kernel.Exprs   { return kernel.Verdict(expr.VerdictDrop) }
 func tcp() kernel.Exprs    { return kernel.Proto(unix.IPPROTO_TCP) }
 func udp() kernel.Exprs    { return kernel.Proto(unix.IPPROTO_UDP) }
 func notSYN() kernel.Exprs { return kernel.Not(kernel.Header(13, 0x12, 0x02)) }
@@ -187,11 +187,10 @@ func (c *compiler) judge(v view) kernel.Exprs {
 
 // unlessPublic adds rules that only public addresses get past.
 func (c *compiler) unlessPublic(chain string, v view, local, restricted kernel.Exprs) {
+	verdicts := map[policy.Class]kernel.Exprs{policy.Local: local, policy.Restricted: restricted}
 	for _, r := range policy.Ranges() {
-		if r.Class == policy.Local {
-			c.inRange(chain, v, r.Prefix, local)
-		} else if r.Class == policy.Restricted {
-			c.inRange(chain, v, r.Prefix, restricted)
+		if verdict := verdicts[r.Class]; verdict != nil {
+			c.inRange(chain, v, r.Prefix, verdict)
 		}
 	}
 	c.lookUp(chain, v, hostsOwn, local)
