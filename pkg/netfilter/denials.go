@@ -2,7 +2,9 @@ package netfilter
 
 import (
 	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -81,6 +83,19 @@ func (l *denialLog) recordFlow(to netip.AddrPort, proto policy.Proto) {
 		rule.Prefix = netip.PrefixFrom(to.Addr(), to.Addr().BitLen())
 	}
 	l.record(KindNetwork, rule.String())
+}
+
+// Unrouted returns how many IPv4 packets have found no route in the network
+// namespace of the process pid, or 0 if it has gone.
+func Unrouted(pid int) int {
+	data, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/net/snmp")
+	names, values, _ := strings.Cut(string(data), "\n")
+	i, fields := slices.Index(strings.Fields(names), "OutNoRoutes"), strings.Fields(values)
+	if i < 0 || i >= len(fields) {
+		return 0
+	}
+	count, _ := strconv.Atoi(fields[i])
+	return count
 }
 
 // Hint says in one line what was refused, and which rule would allow it if one would.

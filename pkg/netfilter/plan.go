@@ -138,14 +138,9 @@ func (p *Plan) setIntercept(intercept Intercept) error {
 // nothing to start.
 func (p *Plan) Empty() bool { return p.policy.Closed() && len(p.listens) == 0 }
 
-// ResolvConf returns the text of the sandbox's /etc/resolv.conf, or "" if it
-// has no name server.
-func (p *Plan) ResolvConf() string {
-	if p.policy.Closed() {
-		return ""
-	}
-	return p.policy.ResolvConf(p.search)
-}
+// ResolvConf returns the text of the sandbox's /etc/resolv.conf. Where nothing
+// is allowed, the server that it names is unreachable like any other.
+func (p *Plan) ResolvConf() string { return p.policy.ResolvConf(p.search) }
 
 // Hosts returns lines to add to the sandbox's /etc/hosts.
 func (p *Plan) Hosts() string { return p.policy.Hosts() }

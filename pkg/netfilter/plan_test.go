@@ -13,7 +13,7 @@ func TestAPlanThatOpensNothingIsEmpty(t *testing.T) {
 		plan, err := NewPlan(cfg)
 		require.NoError(t, err)
 		assert.True(t, plan.Empty())
-		assert.Empty(t, plan.ResolvConf()+plan.Hosts())
+		assert.Empty(t, plan.Hosts())
 	}
 }
 

@@ -32,8 +32,8 @@ func (s *Sandbox) planNetwork(b *blueprint) error {
 	}
 	if !plan.Empty() {
 		s.network = &sandboxNetwork{plan: plan, started: make(chan struct{})}
-		b.root.ResolvConf, b.root.Hosts = plan.ResolvConf(), b.root.Hosts+plan.Hosts()
 	}
+	b.root.ResolvConf, b.root.Hosts = plan.ResolvConf(), b.root.Hosts+plan.Hosts()
 	return nil
 }
 
@@ -88,6 +88,20 @@ func (n *sandboxNetwork) watchDenials() (stop func() []Denial) {
 		}
 		return denials
 	}
+}
+
+// unrouted sums up the attempts to leave a sandbox that has no way out, and so
+// no rules to report them. The count covers the sandbox's whole life.
+func (s *Sandbox) unrouted() []Denial {
+	if s.init == nil || s.Uplink() != "" {
+		return nil
+	}
+	count := netfilter.Unrouted(s.init.Pid)
+	if count == 0 {
+		return nil
+	}
+	const hint = "the sandbox has no network; allow a host with --allow HOST:PORT, or use --allow-internet"
+	return []Denial{{Kind: netfilter.KindNetwork, Target: "*", Count: count, Hint: hint}}
 }
 
 // Listening returns the host's address for each entry of [Network.AllowListen],

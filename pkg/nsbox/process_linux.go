@@ -123,6 +123,9 @@ func (p *confinedProcess) wait() (*Result, error) {
 		result = resultOf(exit, p.relay.Exceeded())
 	}
 	result.Enforced, result.Denied = p.box.Enforced(), p.denials()
+	if p.last && !result.Success() {
+		result.Denied = append(result.Denied, p.box.unrouted()...)
+	}
 	return result, err
 }
 

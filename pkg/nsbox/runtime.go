@@ -43,9 +43,10 @@ func (e *BuildError) Error() string {
 	fmt.Fprintf(&text, "build the venv %s: the installer failed (%s)", printable(e.Venv), e.Result)
 	if e.offline {
 		text.WriteString("; it has no network, so allow its index with --allow HOST or --allow-internet")
-	}
-	for _, denial := range e.Result.Denied {
-		text.WriteString("; refused " + printable(denial.Target))
+	} else {
+		for _, denial := range e.Result.Denied {
+			text.WriteString("; refused " + printable(denial.Target))
+		}
 	}
 	for line := range strings.Lines(e.Output) {
 		if line = strings.TrimSpace(line); line != "" {

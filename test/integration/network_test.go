@@ -197,6 +197,8 @@ func TestNetworkDenials(t *testing.T) {
 		unresolved, _ := run("other.example.org", script)
 		assert.Contains(t, unresolved.stderr, "blocked api.example.org; allow it with --allow api.example.org\n")
 	})
+	assert.Contains(t, runShell(t, "getent hosts api.example.org").stderr, "the sandbox has no network; allow a host with --allow")
+	assert.Equal(t, outcome{code: 1}, runShell(t, "getent ahosts localhost $(hostname) >/dev/null; false"), "it did not try")
 	runShell(t, "true", "--allow", "https://api.example.org/v1").refused(t, `"https://api.example.org/v1"`, "write api.example.org:443")
 	runShell(t, "true", "--block", "10.0.0.0/33").refused(t, `"10.0.0.0/33"`)
 	if !isRoot() {
