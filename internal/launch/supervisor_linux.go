@@ -11,8 +11,8 @@ import (
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
-// supervisorMarker is the variable, set to "1", that makes a process a supervisor.
-const supervisorMarker = "NSBOX_SUPERVISOR"
+// SupervisorName is the argv[0] that makes a process a supervisor.
+const SupervisorName = "nsbox-supervisor"
 
 // A Supervisor is a detached sandbox's owner, as the process that started it sees it.
 type Supervisor struct {
@@ -22,8 +22,8 @@ type Supervisor struct {
 }
 
 // StartSupervisor runs init's program as a supervisor, in a session of its own.
-// All that it knows is order, and all that it inherits is stderr, lock and listener.
-func StartSupervisor(order []byte, stderr, lock, listener *os.File) (*Supervisor, error) {
+// Its first message is order, and it inherits no files but stderr, lock and listener.
+func StartSupervisor(order []byte, env []string, stderr, lock, listener *os.File) (*Supervisor, error) {
 	null, err := os.Open(os.DevNull)
 	if err != nil {
 		return nil, err
@@ -37,7 +37,7 @@ func StartSupervisor(order []byte, stderr, lock, listener *os.File) (*Supervisor
 	p := &Supervisor{Conn: &Conn{ours}, ended: make(chan struct{})}
 	// Sent first, so that no supervisor is left without one if we die.
 	if err = p.Send(order); err == nil {
-		err = withFDs([]*os.File{null, null, stderr, lock, listener}, nil, func(fds []int) error { return p.clone(append(fds, theirs)) })
+		err = withFDs([]*os.File{null, null, stderr, lock, listener}, nil, func(fds []int) error { return p.clone(append(fds, theirs), env) })
 	}
 	if err != nil {
 		p.Close()
@@ -54,7 +54,7 @@ func StartSupervisor(order []byte, stderr, lock, listener *os.File) (*Supervisor
 	return p, nil
 }
 
-func (p *Supervisor) clone(fds []int) error {
+func (p *Supervisor) clone(fds []int, env []string) error {
 	program.Lock()
 	executable, err := os.OpenFile(programLink(), unix.O_PATH, 0)
 	program.Unlock()
@@ -67,11 +67,10 @@ func (p *Supervisor) clone(fds []int) error {
 	const step = "start the supervisor"
 	child := spawn.New(unix.CLONE_PIDFD)
 	child.Call(step, unix.SYS_SETSID)
-	child.Call(step, unix.SYS_CHDIR, child.String("/"))
 	child.Files(fds)
 	child.Call(step, unix.SYS_FCNTL, last, unix.F_SETFD, unix.FD_CLOEXEC)
 	child.Call(step, unix.SYS_EXECVEAT, last, child.String(""),
-		child.Strings([]string{"nsbox-supervisor"}), child.Strings([]string{supervisorMarker + "=1"}), unix.AT_EMPTY_PATH)
+		child.Strings([]string{SupervisorName}), child.Strings(env), unix.AT_EMPTY_PATH)
 	failure := child.Start()
 	runtime.KeepAlive(executable)
 	if failure != nil {
@@ -103,7 +102,7 @@ type Inheritance struct {
 
 // Inherited returns nil unless this process was started as a supervisor.
 func Inherited() *Inheritance {
-	if os.Getenv(supervisorMarker) != "1" {
+	if len(os.Args) != 1 || os.Args[0] != SupervisorName {
 		return nil
 	}
 	const lock, listener, starter = 3, 4, 5

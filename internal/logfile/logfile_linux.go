@@ -190,6 +190,15 @@ func (w *Writer) Close() error {
 	return w.err
 }
 
+// Discard closes the writer and removes the file that it last made.
+func (w *Writer) Discard() {
+	_ = w.Close()
+	if dir, err := w.log.open(false); err == nil {
+		_ = unix.Unlinkat(dir.fd, w.log.name(w.number), 0)
+		_ = dir.Close()
+	}
+}
+
 // Read reads from offset or, where that part is gone, from the next that is
 // kept. It returns the offset to go on from, and no bytes at the end of the log.
 func (l Log) Read(buffer []byte, offset int64) (n int, next int64, err error) {

@@ -83,7 +83,7 @@ func (d *Detached) Signal(ctx context.Context, signal syscall.Signal) error {
 // Kill ends the sandbox, and returns once no process of it is left. If it has
 // ended already, Kill only keeps [Restore] from starting it again.
 func (d *Detached) Kill(ctx context.Context) error {
-	const patience = 10 * time.Second
+	const patience = 5 * time.Second
 	r, err := d.load()
 	if err != nil {
 		return err

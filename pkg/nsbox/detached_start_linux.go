@@ -49,8 +49,8 @@ func StartWith(ctx context.Context, config Config, options StartOptions) (*Detac
 	return d, nil
 }
 
-// An order is all that a supervisor is told. It travels by socket, so that none
-// of it shows in argv, in /proc/PID/environ or on disk.
+// An order is what a supervisor is told. It travels by socket, so that no secret
+// shows in argv, in /proc/PID/environ or on disk.
 type order struct {
 	Dir     string
 	Config  Config
@@ -59,8 +59,8 @@ type order struct {
 	// Secrets are the values of the Config's.
 	Secrets [][]byte
 
-	// Environ is the starter's, without the secrets.
-	Environ [][]byte
+	// environ is the supervisor's: the starter's, without the secrets.
+	environ []string
 }
 
 // prepareOrder settles all that depends on the caller's directory, variables
@@ -88,11 +88,7 @@ func prepareOrder(ctx context.Context, config Config) (*order, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, entry := range append(os.Environ(), "NSBOX_STATE_DIR="+state) {
-		if !slices.ContainsFunc(config.Secrets, func(s Secret) bool { return strings.HasPrefix(entry, s.Name+"=") }) {
-			o.Environ = append(o.Environ, []byte(entry))
-		}
-	}
+	o.environ = append(slices.DeleteFunc(os.Environ(), o.withholds), stateVariable+"="+state)
 	if o.Runtime, err = resolveRuntime(ctx, config.withDefaults()); err != nil {
 		return nil, err
 	}
@@ -102,6 +98,19 @@ func prepareOrder(ctx context.Context, config Config) (*order, error) {
 	// On v2 this may move us, which must be before a second process shares our cgroup.
 	cgroup.Open(cmp.Or(config.CgroupParent, os.Getenv("NSBOX_CGROUP_PARENT")))
 	return o, nil
+}
+
+const stateVariable = "NSBOX_STATE_DIR"
+
+// withholds reports whether a variable must not reach the supervisor as it is.
+func (o *order) withholds(entry string) bool {
+	key, value, _ := strings.Cut(entry, "=")
+	for i, secret := range o.Config.Secrets {
+		if key == secret.Name || value == string(o.Secrets[i]) {
+			return true
+		}
+	}
+	return key == stateVariable
 }
 
 // anchored returns the config with host paths that mean the same from any directory.
@@ -211,5 +220,5 @@ func (d *Detached) startSupervisor(o *order, claim *os.File) (*launch.Supervisor
 		return nil, err
 	}
 	defer func() { _ = listener.Close() }()
-	return launch.StartSupervisor(frame(opStart, body), stderr, claim, listener)
+	return launch.StartSupervisor(frame(opStart, body), o.environ, stderr, claim, listener)
 }

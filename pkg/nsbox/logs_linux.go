@@ -37,7 +37,7 @@ func (d *Detached) jobLog(id string) logSet {
 // A loggedCmd is a command that a supervisor runs.
 type loggedCmd struct {
 	*Cmd
-	logs []io.Closer
+	logs []*logfile.Writer
 
 	// ended is closed once Result is set, and err if output was lost.
 	ended chan struct{}
@@ -51,10 +51,10 @@ func (c *loggedCmd) openLogs(logs logSet) error {
 	}
 	stderr, err := logs(Stderr).Create()
 	if err != nil {
-		_ = stdout.Close()
+		stdout.Discard()
 		return err
 	}
-	c.Stdout, c.Stderr, c.logs = stdout, stderr, []io.Closer{stdout, stderr}
+	c.Stdout, c.Stderr, c.logs = stdout, stderr, []*logfile.Writer{stdout, stderr}
 	return nil
 }
 
@@ -68,7 +68,9 @@ func (c *loggedCmd) closeLogs() {
 
 func (c *loggedCmd) start() error {
 	if err := c.Start(); err != nil {
-		c.closeLogs()
+		for _, log := range c.logs {
+			log.Discard()
+		}
 		return err
 	}
 	c.ended = make(chan struct{})

@@ -9,7 +9,6 @@ import (
 	"os/signal"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -43,6 +42,10 @@ type supervisor struct {
 	// stop takes a request to end the sandbox.
 	stop chan struct{}
 
+	// answering is shared by the requests in progress, and taken for good before
+	// the sandbox is freed. Later ones end with the process.
+	answering sync.RWMutex
+
 	mu     sync.Mutex
 	record sandboxRecord
 }
@@ -51,7 +54,8 @@ func supervise(inherited *launch.Inheritance) (exitCode int) {
 	defer runtime.KeepAlive(inherited.Lock)
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP)
-	_ = os.WriteFile("/proc/self/comm", []byte("nsbox-supervisor"), 0)
+	_ = os.WriteFile("/proc/self/comm", []byte(launch.SupervisorName), 0)
+	_ = os.Chdir("/") // so as to keep no file system busy
 
 	sv := &supervisor{stop: make(chan struct{}, 1)}
 	err := sv.start(inherited.Starter)
@@ -84,11 +88,6 @@ func receiveOrder(starter *launch.Conn) (*order, error) {
 	}
 	if err != nil {
 		return nil, &SetupError{Step: "read the supervisor's order", Err: err}
-	}
-	os.Clearenv()
-	for _, entry := range o.Environ {
-		key, value, _ := strings.Cut(string(entry), "=")
-		_ = os.Setenv(key, value)
 	}
 	for i, value := range o.Secrets {
 		o.Config.Secrets[i].Value = string(value)
@@ -190,6 +189,7 @@ func resultOfKill() *Result {
 
 // finish frees the dead sandbox and records its end.
 func (sv *supervisor) finish(result *Result, trouble error) error {
+	sv.answering.Lock()
 	trouble = errors.Join(trouble, sv.box.Close())
 	sv.mu.Lock()
 	defer sv.mu.Unlock()
@@ -220,12 +220,21 @@ func (sv *supervisor) serve(conn *launch.Conn) {
 		defer hangUp()
 		_, _, _ = conn.Receive(context.Background())
 	}()
-	if op == opDenials {
-		stop := sv.box.watchDenials(present)
-		defer func() { sendReply(conn, stop(), nil, nil) }()
+	answer := func(perform func() (any, []*os.File, error)) {
+		sv.answering.RLock()
+		defer sv.answering.RUnlock()
+		reply, files, err := perform()
+		sendReply(conn, reply, files, err)
 	}
-	reply, files, err := sv.handle(present, op, data)
-	sendReply(conn, reply, files, err)
+	var denials func() []Denial
+	switch {
+	case op == opWait && len(data) == 0: // our exit is the answer
+	case op == opDenials:
+		answer(func() (any, []*os.File, error) { denials = sv.box.watchDenials(present); return nil, nil, nil })
+		defer answer(func() (any, []*os.File, error) { return denials(), nil, nil })
+	default:
+		answer(func() (any, []*os.File, error) { return sv.handle(present, op, data) })
+	}
 	<-present.Done()
 }
 
@@ -239,11 +248,8 @@ func (sv *supervisor) handle(present context.Context, op string, body []byte) (r
 		}
 		starts, calls := sv.box.client.Files()
 		return sv.box.attachment(), []*os.File{starts, calls}, nil
-	case opDenials:
 	case opUsage:
-		if reply, err = sv.box.Usage(); err != nil && !sv.box.alive() {
-			err = ErrClosed
-		}
+		reply, err = sv.box.Usage()
 	case opSignal:
 		var request signalRequest
 		if err = json.Unmarshal(body, &request); err == nil {
@@ -251,10 +257,8 @@ func (sv *supervisor) handle(present context.Context, op string, body []byte) (r
 		}
 	case opWait:
 		var job string
-		if json.Unmarshal(body, &job) == nil {
+		if err = json.Unmarshal(body, &job); err == nil {
 			sv.jobs.wait(present, job)
-		} else {
-			<-present.Done()
 		}
 	case opStartJob:
 		var spec JobSpec
