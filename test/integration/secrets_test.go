@@ -16,6 +16,7 @@ import (
 	"sync"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -233,4 +234,26 @@ print(f.readline())"`))
 		cmd.Env = append(os.Environ(), "PATH=")
 		finish(t, cmd).refused(t, "needs nsboxd")
 	})
+}
+
+func TestSecretStaysOutOfSnapshotsAndState(t *testing.T) {
+	world := testnet.Enter(t)
+	if world == nil {
+		return
+	}
+	importImage(t, v1.Config{})
+	t.Setenv("PATH", os.Getenv("NSBOX_BIN_DIR")+":"+os.Getenv("PATH"))
+	box := newBox(t, nsbox.Config{
+		Image:   "small",
+		Network: nsbox.Network{AllowList: []string{"api.example.org:443"}},
+		Secrets: []nsbox.Secret{{Name: "KEY", Value: secretValue}, {Name: "TOKEN", Host: "api.example.org", Value: secretValue}},
+	})
+	assert.Equal(t, secretValue, shell(t, box, "cat /run/secrets/KEY; echo kept-marker >/run/kept"))
+	takeSnapshot(t, box, "with-secrets")
+	holds := func(text string) bool {
+		return finish(t, hostCommand(t, "grep", "-rqF", "-D", "skip", text, os.Getenv("NSBOX_STATE_DIR"))).code == 0
+	}
+	assert.True(t, holds("kept-marker"))
+	assert.False(t, holds(secretValue))
+	assert.Equal(t, "/run/kept", runShell(t, "ls -d /run/kept /run/secrets/* /run/nsbox-ca/* 2>/dev/null; :", "--from", "with-secrets").ok(t))
 }

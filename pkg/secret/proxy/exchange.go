@@ -132,6 +132,9 @@ func (e *exchange) maskReply(reply *http.Response) error {
 			return refusal("the reply has a Content-Encoding that was not asked for, so it cannot be checked for secrets")
 		}
 	}
+	if len(reply.Trailer) > 0 {
+		reply.Header.Del("Content-Length") // over HTTP/1.1, only chunks can have a trailer
+	}
 	e.mask.header(reply.Header)
 	body := &maskedBody{ReadCloser: reply.Body, mask: &e.mask, atEnd: func() { e.mask.header(reply.Trailer) }}
 	if socket, ok := reply.Body.(io.Writer); ok && reply.StatusCode == http.StatusSwitchingProtocols {
