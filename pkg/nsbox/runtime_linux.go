@@ -2,6 +2,7 @@ package nsbox
 
 import (
 	"context"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nsbox/nsbox/internal/stream"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 	"github.com/nsbox/nsbox/pkg/runtimes"
 	"github.com/nsbox/nsbox/pkg/venv"
@@ -116,6 +118,8 @@ func (b *blueprint) addSoftware(role, source, target string) error {
 func (e environment) withSetup(setup runtimes.Setup) environment {
 	return e.with(append(slices.Clone(setup.Env), "PATH="+strings.Join(setup.Path, ":")+":"+e.get("PATH"))...)
 }
+
+func sameDestination(a, b io.Writer) bool { return stream.SameDestination(a, b) }
 
 // warmChannel returns a socket that takes deadlines, and its blocking peer.
 func warmChannel() (ours, theirs *os.File, err error) {

@@ -13,7 +13,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nsbox/nsbox/internal/stream"
 	"github.com/nsbox/nsbox/pkg/runtimes"
 )
 
@@ -167,7 +166,7 @@ func (w *warmInterpreter) request(c *Cmd) ([]byte, bool) {
 			request.Streams[i] = runtimes.Null
 		}
 	}
-	if c.Stdout != nil && stream.SameDestination(c.Stdout, c.Stderr) {
+	if c.Stdout != nil && sameDestination(c.Stdout, c.Stderr) {
 		request.Streams[2] = runtimes.LikeStdout
 	}
 	return w.protocol.Encode(request)

@@ -188,6 +188,29 @@ func TestRuntimeVenv(t *testing.T) {
 	})
 }
 
+func TestRuntimeInADetachedSandbox(t *testing.T) {
+	world := testnet.Enter(t)
+	if world == nil {
+		return
+	}
+	servePackageIndex(t, world)
+	d := dialects[0]
+	id := cli(t, "start", "--runtime", d.language, "--venv", "empty", "--allow", indexHost, "-e", d.indexEnv[0], "-e", d.indexEnv[1]).ok(t)
+	defer cli(t, "rm", "-f", id)
+	cli(t, "exec", id, "pip", "install", "extra").ok(t)
+	assert.Equal(t, "1.0.0", cli(t, "exec", id, "extra").ok(t))
+
+	detached, err := nsbox.Fetch(id)
+	require.NoError(t, err)
+	box, err := detached.Connect(t.Context())
+	require.NoError(t, err)
+	defer box.Close()
+	output, err := box.Program(t.Context(), nsbox.Program{Code: fmt.Sprintf(d.versionOf, "extra")}).Output()
+	require.NoError(t, err)
+	assert.Equal(t, "1.0.0\n", string(output))
+	require.NoError(t, box.Interpreter(t.Context(), "-V").Run())
+}
+
 func TestRuntimeInstallerIsConfined(t *testing.T) {
 	t.Setenv("NSBOX_STATE_DIR", t.TempDir())
 	project := t.TempDir()
