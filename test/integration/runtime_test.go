@@ -166,7 +166,7 @@ func TestRuntimeVenv(t *testing.T) {
 
 		assert.Equal(t, "2.0.0", d.run(t, version, "-w", two, "--venv", "app", "--allow", indexHost).ok(t))
 		assert.Equal(t, "1.0.0", d.run(t, version, "-w", one, "--venv", "app").ok(t), "it is cached, and the other project's is apart")
-		assert.Contains(t, strings.ToLower(d.run(t, d.tamper, "-w", one, "--venv", "app").stderr), "read-only file system")
+		assert.Regexp(t, "(?i)read-only file system|permission denied", d.run(t, d.tamper, "-w", one, "--venv", "app").stderr)
 		entries, err := os.ReadDir(one)
 		require.NoError(t, err)
 		assert.Len(t, entries, 1, "the workspace is left alone")
@@ -182,6 +182,8 @@ func TestRuntimeVenv(t *testing.T) {
 			assert.Equal(t, "1.0.0", shell(t, box, "greeter"))
 			shell(t, box, d.install+"extra greeter"+d.pin+"2.0.0")
 			assert.Equal(t, "1.0.0 2.0.0", run(box, "extra")+" "+run(box, "greeter"))
+			require.NoError(t, box.Program(t.Context(), nsbox.Program{Code: d.tamper}).Run(), "its own copy is writable")
+			assert.Contains(t, shell(t, box, "grep ' "+runtimes.SharedDir+" ' /proc/self/mounts"), " ro,")
 			other := newBox(t, config)
 			assert.Equal(t, " 1.0.0", run(other, "extra")+" "+run(other, "greeter"))
 		})
