@@ -31,6 +31,7 @@ type Host struct {
 	misconfigured error
 
 	controllers string // on v2, those that children get, as "+cpu +pids"
+	cpuset      string // on v1, the directory of the caller's own, if any
 	checkSwap   func() error
 }
 

@@ -16,6 +16,8 @@ var v1Controllers = [...]struct {
 	name    string
 }{{Memory, "memory"}, {Pids, "pids"}, {CPU, "cpu"}, {CPUTime, "cpuacct"}}
 
+const cpusetFile = "cpuset.cpus"
+
 func (h *Host) openV1(parent string) error {
 	own, _, err := ownCgroups()
 	if err != nil {
@@ -41,6 +43,9 @@ func (h *Host) openV1(parent string) error {
 			devices, h.parents = append(devices, device), append(h.parents, d.path)
 		}
 		h.parentOf[c.feature] = slices.Index(devices, device)
+	}
+	if d, _, err := findV1("cpuset", own, ""); err == nil && d.has(cpusetFile) {
+		h.cpuset = d.path
 	}
 	return nil
 }
@@ -83,6 +88,11 @@ func (g *Group) viewsV1() []View {
 		if d, ok := g.dirOf(c.feature); ok {
 			views = append(views, View{Source: d.path, Target: mountRoot + "/" + c.name})
 		}
+	}
+	// Java ignores every limit unless it finds a cpuset mount too. One file is
+	// enough for it, and shows nothing of the host's other cgroups.
+	if len(views) > 0 && g.host.cpuset != "" {
+		views = append(views, View{Source: g.host.cpuset + "/" + cpusetFile, Target: mountRoot + "/cpuset/" + cpusetFile})
 	}
 	return views
 }

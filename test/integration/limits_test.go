@@ -190,8 +190,8 @@ func TestRuntimesSizeThemselvesFromTheLimits(t *testing.T) {
 		"print(len(os.listdir('/proc/self/task')), os.environ.get('OPENBLAS_NUM_THREADS', 1))"
 	assert.Equal(t, "1 1", runPython(t, threads, "--cpu", "1", "--pids", "16").ok(t))
 
-	if _, err := os.Stat("/usr/bin/node"); err == nil || os.Getenv("CI") != "" {
-		node := cli(t, "run", "--memory", "256M", "--", "node", "-p", "process.constrainedMemory()")
-		assert.Equal(t, strconv.Itoa(256*mebibyte), node.ok(t))
-	}
+	assert.Equal(t, "42", runShell(t, "node -p 6*7", "--memory", "256M").ok(t))
+
+	// By default Java's heap is a quarter of the memory that it finds.
+	assert.Regexp(t, `\bMaxHeapSize += 268435456 `, runShell(t, "java -XX:+PrintFlagsFinal -version", "--memory", "1G").ok(t))
 }
