@@ -276,12 +276,12 @@ func (c *committer) stage(parent *dir, change *Change) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer dst.Close()
 	if err := copyContent(dst, src, st.Size); err != nil {
+		dst.Close()
 		return "", parent.fail("write", name, err)
 	}
 	sum, err := fileChecksum(dst, &st)
-	return sum, errors.Join(err, dst.Chmod(fs.FileMode(st.perm())), c.flush.file(dst))
+	return sum, errors.Join(err, dst.Chmod(fs.FileMode(st.perm())), c.flush.add(dst))
 }
 
 func (c *committer) link(first string, parent *dir, name string) error {

@@ -154,22 +154,34 @@ func fileChecksum(file *os.File, st *stat) (string, error) {
 	return fmt.Sprintf("file-%o-%d-%x", st.perm(), st.Size, sum), err
 }
 
-// A flusher makes written files durable: a few one by one, so as not to wait
-// for other programs' data, and many at once.
-type flusher struct{ files int }
-
-const flushSingly = 32
-
-func (f *flusher) file(file *os.File) error {
-	if f.files++; f.files > flushSingly {
-		return nil
-	}
-	return file.Sync()
+// A flusher makes written files durable: a few by themselves, so as not to wait
+// for other programs' data, and many with their whole file system.
+type flusher struct {
+	files []*os.File
+	many  bool
 }
 
-func (f *flusher) finish(root *dir) error {
-	if f.files <= flushSingly {
-		return nil
+// add takes over a file, and starts writing it out so that finish waits once for all.
+func (f *flusher) add(file *os.File) error {
+	const few = 32
+	if len(f.files) == few {
+		f.many = true
+		return file.Close()
 	}
-	return root.fail("sync", ".", unix.Syncfs(root.fd))
+	_ = unix.SyncFileRange(int(file.Fd()), 0, 0, unix.SYNC_FILE_RANGE_WRITE)
+	f.files = append(f.files, file)
+	return nil
+}
+
+func (f *flusher) finish(root *dir) (err error) {
+	if f.many {
+		err = root.fail("sync", ".", unix.Syncfs(root.fd))
+	}
+	for _, file := range f.files {
+		if !f.many {
+			err = errors.Join(err, file.Sync())
+		}
+		err = errors.Join(err, file.Close())
+	}
+	return err
 }

@@ -58,7 +58,7 @@ func copyLayers(ctx context.Context, dst string, layers []Layer, asLayer bool) (
 		return 0, err
 	}
 	defer c.root.close()
-	if err := c.directory(c.root, stack); err != nil {
+	if err := errors.Join(c.directory(c.root, stack), c.flush.finish(c.root)); err != nil {
 		return 0, err
 	}
 	for _, d := range c.locked {
@@ -66,7 +66,7 @@ func copyLayers(ctx context.Context, dst string, layers []Layer, asLayer bool) (
 			return 0, c.root.fail("chmod", d.Path, err)
 		}
 	}
-	return c.size, c.flush.finish(c.root)
+	return c.size, nil
 }
 
 func closeAll(dirs []*dir) {
@@ -152,13 +152,13 @@ func (c *copier) file(dst, src *dir, name string) error {
 	if err != nil {
 		return err
 	}
-	defer to.Close()
 	if err := copyContent(to, from, st.Size); err != nil {
+		to.Close()
 		return dst.fail("write", name, err)
 	}
 	c.size += min(st.Size, st.Blocks*512)
 	c.keepOrigin(to, from)
-	return errors.Join(to.Chmod(fs.FileMode(st.perm())), c.flush.file(to))
+	return errors.Join(to.Chmod(fs.FileMode(st.perm())), c.flush.add(to))
 }
 
 // keepOrigin carries over the mark that tells an edited file from a new one.
