@@ -107,6 +107,9 @@ func explain(result *nsbox.Result) {
 	if !result.Success() {
 		explainDenials(result.Denied)
 	}
+	if result.Sandbox != "" {
+		warn("the changes are kept in sandbox %s; use nsbox diff, commit or rm on it", result.Sandbox)
+	}
 }
 
 func explainDenials(denials []nsbox.Denial) {

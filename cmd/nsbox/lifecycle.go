@@ -131,16 +131,14 @@ var rmCommand = command{
 	name:    "rm",
 	usage:   "[-f] BOX...",
 	summary: "Remove sandboxes that have ended",
-	details: "The workspace on the host stays, with the logs in it.",
+	details: "The workspace on the host stays, with the logs in it. Changes under --overlay that\nwere not committed go.",
 	define: func(flags *pflag.FlagSet) func([]string) error {
 		force := flags.BoolP("force", "f", false, "kill those that still run")
 		return func(args []string) error {
 			ctx := context.Background()
 			return eachSandbox(args, func(box *nsbox.Detached) error {
 				if *force {
-					if err := box.Kill(ctx); err != nil {
-						return err
-					}
+					return box.Destroy(ctx)
 				}
 				err := box.Remove(ctx)
 				if errors.Is(err, nsbox.ErrRunning) {

@@ -32,10 +32,10 @@ type command struct {
 
 // commands lists them in the order of the help.
 func commands() []command {
-	return []command{
+	return slices.Concat([]command{
 		runCommand,
 		startCommand, execCommand, psCommand, statusCommand, waitCommand, killCommand, rmCommand, logsCommand, cpCommand, restoreCommand,
-
+	}, changeCommands(), []command{
 		{name: "serve", summary: "Serve the HTTP API", external: true},
 		{name: "mcp", summary: "Serve one sandbox to an agent over MCP", external: true},
 		{name: "image", summary: "Pull, import, list and remove OCI images", external: true},
@@ -43,7 +43,7 @@ func commands() []command {
 		doctorCommand,
 		completionCommand(),
 		versionCommand,
-	}
+	})
 }
 
 func main() {

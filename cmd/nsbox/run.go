@@ -34,10 +34,14 @@ Examples:
 			if err != nil {
 				return err
 			}
-			if cfg.StartCmd == "" && len(cfg.StartArgs) == 0 && cfg.Runtime.Language == "" && cfg.Image == "" {
+			if cfg.StartCmd == "" && len(cfg.StartArgs) == 0 && cfg.Runtime.Language == "" && cfg.Image == "" && cfg.From == "" {
 				return errors.New("no command to run; for example: nsbox run -- python3 -c 'print(6*7)'")
 			}
-			return foreground.run(func(ctx context.Context) *nsbox.Cmd { return nsbox.Command(ctx, cfg, "") })
+			return foreground.run(func(ctx context.Context) *nsbox.Cmd {
+				cmd := nsbox.Command(ctx, cfg, "")
+				cmd.KeepChanges = true
+				return cmd
+			})
 		}
 	},
 }

@@ -3,9 +3,13 @@
 package image
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 )
+
+// ErrReference means that a reference is malformed.
+var ErrReference = errors.New("bad image reference")
 
 const (
 	defaultRegistry = "docker.io"
@@ -19,7 +23,7 @@ const (
 // "docker.io/library/alpine:latest". Beside a digest, a tag is dropped.
 func Normalize(reference string) (string, error) {
 	bad := func(why string) (string, error) {
-		return "", fmt.Errorf("bad image reference %.300q: %s", reference, why)
+		return "", fmt.Errorf("%w %.300q: %s", ErrReference, reference, why)
 	}
 	name, digest, pinned := strings.Cut(reference, "@")
 	tag := "latest"

@@ -134,15 +134,6 @@ func Remove(reference string) error {
 	return err
 }
 
-// Collect frees the space of removed images that are no longer in use.
-func Collect() error {
-	s, err := store()
-	if err != nil {
-		return err
-	}
-	return s.Collect()
-}
-
 // Scratch makes a directory on the store's file system that is removed by
 // release, or by a later collection if the process dies first.
 func Scratch() (dir string, release func(), err error) {

@@ -19,24 +19,36 @@ var ErrNoOverlay = errors.New("the sandbox has no overlay on a host directory")
 
 // Diff lists how a copy-on-write workspace differs from the host directory or
 // the snapshot beneath it.
-func (s *Sandbox) Diff(ctx context.Context) ([]overlay.Change, error) { return s.storage.diff(ctx) }
+func (s *Sandbox) Diff(ctx context.Context) ([]overlay.Change, error) { return diff(ctx, s) }
 
 // Patch writes what Diff lists in git's patch format.
-func (s *Sandbox) Patch(ctx context.Context, out io.Writer) error { return s.storage.patch(ctx, out) }
+func (s *Sandbox) Patch(ctx context.Context, out io.Writer) error { return patch(ctx, s, out) }
 
 // Commit applies what Diff lists to ProjectDir, but for the changes that the
 // report holds back. If the host has changed one of the same files, it changes
 // nothing and returns an [*overlay.ConflictError]. After any other error, a
 // second Commit does the rest. Close discards what was not committed.
 func (s *Sandbox) Commit(ctx context.Context, options overlay.CommitOptions) (*overlay.Report, error) {
-	return s.storage.commit(ctx, options)
+	return commit(ctx, s, options)
 }
 
 // Snapshot keeps a copy of the workspace, the home directory and an image's
 // root under a name, for [Config.From]. Commands are not paused meanwhile.
 // Package snapshot lists and removes them.
 func (s *Sandbox) Snapshot(ctx context.Context, name string) (snapshot.Info, error) {
-	return s.storage.takeSnapshot(ctx, name)
+	return takeSnapshot(ctx, s, name)
+}
+
+// A storer is a Sandbox or a Detached.
+type storer interface {
+	withStorage(use func(*storage) error) error
+}
+
+func (s *Sandbox) withStorage(use func(*storage) error) error {
+	if s.attached != nil {
+		return s.attached.detached.withStorage(use)
+	}
+	return use(&s.storage)
 }
 
 // A layerOpener opens the layer that takes the writes to a part at target.
@@ -70,42 +82,38 @@ func (st *storage) open(ctx context.Context, part snapshot.Part) (layers stack, 
 	return layers, nil
 }
 
-func (st *storage) review(ctx context.Context, use func(*overlay.Workspace) error) error {
-	layers, err := st.open(ctx, snapshot.Workspace)
-	if err != nil {
-		return err
-	}
-	defer layers.close()
-	if len(layers) < 2 {
-		return fmt.Errorf("%w; start it with a workspace and --overlay", ErrNoOverlay)
-	}
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	st.workspace.Upper, st.workspace.Lower, st.workspace.Since = layers[0], layers[1], st.Since
-	return use(&st.workspace)
+func review(ctx context.Context, box storer, use func(*overlay.Workspace) error) error {
+	return box.withStorage(func(st *storage) error {
+		layers, err := st.open(ctx, snapshot.Workspace)
+		if err != nil {
+			return err
+		}
+		defer layers.close()
+		if len(layers) < 2 {
+			return fmt.Errorf("%w; start it with a workspace and --overlay", ErrNoOverlay)
+		}
+		st.mu.Lock()
+		defer st.mu.Unlock()
+		st.workspace.Upper, st.workspace.Lower, st.workspace.Since = layers[0], layers[1], st.Since
+		return use(&st.workspace)
+	})
 }
 
-func (st *storage) diff(ctx context.Context) (changes []overlay.Change, err error) {
-	err = st.review(ctx, func(w *overlay.Workspace) error {
+func diff(ctx context.Context, box storer) (changes []overlay.Change, err error) {
+	err = review(ctx, box, func(w *overlay.Workspace) error {
 		changes, err = w.Diff(ctx)
 		return err
 	})
-	if st.ProjectDir == "" {
-		// A snapshot never changes, though reading it may touch a ctime.
-		for i := range changes {
-			changes[i].Conflict = false
-		}
-	}
 	return changes, err
 }
 
-func (st *storage) patch(ctx context.Context, out io.Writer) error {
-	return st.review(ctx, func(w *overlay.Workspace) error { return w.Patch(ctx, out) })
+func patch(ctx context.Context, box storer, out io.Writer) error {
+	return review(ctx, box, func(w *overlay.Workspace) error { return w.Patch(ctx, out) })
 }
 
-func (st *storage) commit(ctx context.Context, options overlay.CommitOptions) (*overlay.Report, error) {
+func commit(ctx context.Context, box storer, options overlay.CommitOptions) (*overlay.Report, error) {
 	report := &overlay.Report{}
-	err := st.review(ctx, func(w *overlay.Workspace) (err error) {
+	err := review(ctx, box, func(w *overlay.Workspace) (err error) {
 		if !w.Lower.Host {
 			return fmt.Errorf("%w: its workspace comes from a snapshot; take the changes as a patch, or as another snapshot", ErrNoOverlay)
 		}
@@ -115,18 +123,22 @@ func (st *storage) commit(ctx context.Context, options overlay.CommitOptions) (*
 	return report, err
 }
 
-func (st *storage) takeSnapshot(ctx context.Context, name string) (snapshot.Info, error) {
-	source := snapshot.Source{
-		Settings: snapshot.Settings{WorkDir: st.WorkDir, Image: st.Image, Config: st.imageConfig()},
-		Parts:    map[snapshot.Part][]overlay.Layer{},
-	}
-	for _, part := range []snapshot.Part{snapshot.Workspace, snapshot.Home, snapshot.Root} {
-		layers, err := st.open(ctx, part)
-		if err != nil {
-			return snapshot.Info{}, err
+func takeSnapshot(ctx context.Context, box storer, name string) (info snapshot.Info, err error) {
+	err = box.withStorage(func(st *storage) error {
+		source := snapshot.Source{
+			Settings: snapshot.Settings{WorkDir: st.WorkDir, Image: st.Image, Config: st.imageConfig()},
+			Parts:    map[snapshot.Part][]overlay.Layer{},
 		}
-		defer layers.close()
-		source.Parts[part] = layers
-	}
-	return snapshot.Create(ctx, name, source)
+		for _, part := range allParts() {
+			layers, err := st.open(ctx, part)
+			if err != nil {
+				return err
+			}
+			defer layers.close()
+			source.Parts[part] = layers
+		}
+		info, err = snapshot.Create(ctx, name, source)
+		return err
+	})
+	return info, err
 }

@@ -46,6 +46,11 @@ type Cmd struct {
 	Timeout, CPUTime time.Duration
 	MaxOutput        int64
 
+	// KeepChanges is for a command in a sandbox of its own with [Config.Overlay].
+	// If it changes the workspace, Wait keeps that sandbox as a [Detached] one
+	// that has ended, and names it in [Result.Sandbox].
+	KeepChanges bool
+
 	// Result is set by Wait.
 	Result *Result
 
@@ -149,6 +154,11 @@ func (c *Cmd) Start() (err error) {
 		if len(c.Args) == 0 {
 			c.Args = c.box.mainArgs()
 		}
+		if c.keeps() {
+			if err := c.box.holdLayers(c.ctx); err != nil {
+				return err
+			}
+		}
 	}
 	if len(c.Args) == 0 {
 		return invalid("command", "there is none to run")
@@ -232,7 +242,14 @@ func (c *Cmd) Wait() error {
 	result, streamErr := c.process.wait()
 	cancelled := !c.stopCancel()
 	c.Result = result
+	var keepErr error
+	if c.keeps() {
+		result.Sandbox, keepErr = c.box.keepChanges(c)
+	}
 	closeErr := c.cleanUp()
+	if keepErr != nil {
+		return keepErr
+	}
 	if result.Success() {
 		return cmp.Or(streamErr, closeErr)
 	}
@@ -242,6 +259,8 @@ func (c *Cmd) Wait() error {
 	}
 	return failure
 }
+
+func (c *Cmd) keeps() bool { return c.KeepChanges && c.open != nil && c.box.config.Overlay }
 
 func (c *Cmd) cleanUp() error {
 	for _, pipe := range c.pipes {

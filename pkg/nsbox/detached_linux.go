@@ -179,5 +179,5 @@ func (d *Detached) whileEnded(ctx context.Context, change func(*sandboxRecord) e
 // Remove deletes all that is kept about the sandbox, except for logs in its
 // ProjectDir. If it has not ended, the error is [ErrRunning].
 func (d *Detached) Remove(ctx context.Context) error {
-	return d.whileEnded(ctx, func(*sandboxRecord) error { return d.state().Remove() })
+	return d.whileEnded(ctx, func(*sandboxRecord) error { return d.releasing(d.state().Remove) })
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/nsbox/nsbox/internal/launch"
 	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/pkg/image"
+	"github.com/nsbox/nsbox/pkg/snapshot"
 )
 
 // A connection to a supervisor carries one request and its reply. Each is
@@ -126,6 +128,7 @@ func sentinels() []error {
 	return []error{
 		ErrInvalid, ErrClosed, ErrBusy, ErrNotFound,
 		errors.ErrUnsupported, fs.ErrNotExist, fs.ErrPermission, fs.ErrExist,
+		image.ErrNotFound, snapshot.ErrNotFound,
 	}
 }
 

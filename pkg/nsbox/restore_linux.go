@@ -93,6 +93,9 @@ func (d *Detached) restart(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := d.clearKeep(ctx, config); err != nil {
+		return err
+	}
 	if err := os.RemoveAll(d.state().Path(jobsDir)); err != nil {
 		return err
 	}

@@ -44,6 +44,9 @@ type Result struct {
 
 	// Denied lists what the policy refused.
 	Denied []Denial `json:"denied,omitempty"`
+
+	// Sandbox is the id under which [Cmd.KeepChanges] kept changes.
+	Sandbox string `json:"sandbox,omitempty"`
 }
 
 // Success reports whether the command exited by itself with code 0.

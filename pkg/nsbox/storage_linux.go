@@ -3,6 +3,7 @@ package nsbox
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"path"
 	"slices"
@@ -21,8 +22,6 @@ import (
 // A layout says what a sandbox's files are made of. With the layers that took
 // its writes, it is enough to review them or to copy them.
 type layout struct {
-	Version int `json:"version"`
-
 	// Since is when the sandbox was made.
 	Since time.Time `json:"since"`
 
@@ -50,11 +49,17 @@ type storage struct {
 	// written opens the layer that takes the writes to a part.
 	written layerOpener
 
+	// held has those layers open, if they are to outlast init.
+	held map[snapshot.Part]*os.File
+
 	mu        sync.Mutex
 	workspace overlay.Workspace // remembers commits
 }
 
 func (st *storage) close() error {
+	for _, layer := range st.held {
+		layer.Close()
+	}
 	var err error
 	if st.snapshot != nil {
 		err = st.snapshot.Close()
@@ -63,6 +68,10 @@ func (st *storage) close() error {
 		err = errors.Join(err, st.image.Close())
 	}
 	return err
+}
+
+func allParts() []snapshot.Part {
+	return []snapshot.Part{snapshot.Workspace, snapshot.Home, snapshot.Root}
 }
 
 // stored returns the directory in a store that a part starts as, or "".
@@ -106,13 +115,13 @@ func (s *Sandbox) openStores(*blueprint) (err error) {
 	var workDir string
 	if c.Image != "" {
 		if st.image, err = image.Open(c.Image); err != nil {
-			return err
+			return storeError(err)
 		}
 		st.Image, workDir = st.image.Reference, st.image.WorkingDir
 	}
 	if c.From != "" {
 		if st.snapshot, err = snapshot.Open(c.From); err != nil {
-			return err
+			return storeError(err)
 		}
 		if err := checkSnapshot(st.snapshot, c); err != nil {
 			return err
@@ -129,6 +138,13 @@ func (s *Sandbox) openStores(*blueprint) (err error) {
 	}
 	s.entrypoint, s.defaultArgs = config.Entrypoint, config.Cmd
 	return nil
+}
+
+func storeError(err error) error {
+	if errors.Is(err, image.ErrReference) || errors.Is(err, snapshot.ErrName) {
+		return fmt.Errorf("%w config: %w", ErrInvalid, err)
+	}
+	return err
 }
 
 // checkSnapshot refuses a config that would leave the snapshot's files unused.

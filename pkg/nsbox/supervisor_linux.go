@@ -109,6 +109,9 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 	if sv.box, err = createWith(context.Background(), o.Config, o.Runtime); err != nil {
 		return err
 	}
+	if err := sv.keepFiles(); err != nil {
+		return err
+	}
 	if o.Config.StartCmd != "" || len(o.Config.StartArgs) > 0 {
 		sv.main = &loggedCmd{Cmd: sv.box.Main(context.Background())}
 		r.Command = sv.main.Args
@@ -187,10 +190,10 @@ func resultOfKill() *Result {
 	return &Result{Reason: ReasonKilled, ExitCode: 128 + int(unix.SIGKILL), Signal: "SIGKILL"}
 }
 
-// finish frees the dead sandbox and records its end.
+// finish saves and frees the dead sandbox and records its end.
 func (sv *supervisor) finish(result *Result, trouble error) error {
 	sv.answering.Lock()
-	trouble = errors.Join(trouble, sv.box.Close())
+	trouble = errors.Join(trouble, sv.detached.keep().save(&sv.box.storage), sv.box.Close())
 	sv.mu.Lock()
 	defer sv.mu.Unlock()
 	sv.record.end(result)

@@ -75,7 +75,7 @@ func (d *differ) touched(name string, st *stat) bool {
 	if r, ok := d.ledger[name]; ok && (r.ctime == ctime || r.ctime == pending) {
 		return false
 	}
-	return st.exists() && ctime > d.Since.UnixNano()
+	return d.Lower.Host && st.exists() && ctime > d.Since.UnixNano()
 }
 
 // directory compares two directories, either of which may be nil.

@@ -33,8 +33,8 @@ type Workspace struct {
 	// Lower is the directory beneath, which Commit writes to.
 	Lower Layer
 
-	// Since is when the overlay was mounted. What changed in Lower after that
-	// is a conflict.
+	// Since is when the overlay was mounted. What changed after that in a Lower
+	// that is the Host's is a conflict.
 	Since time.Time
 
 	// Ledger names the file that remembers earlier commits, so that they are

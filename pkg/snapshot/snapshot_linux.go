@@ -232,12 +232,3 @@ func Remove(name string) error {
 	}
 	return err
 }
-
-// Collect frees the space of removed snapshots that are no longer in use.
-func Collect() error {
-	s, err := store()
-	if err != nil {
-		return err
-	}
-	return s.Collect()
-}
