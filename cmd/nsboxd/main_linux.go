@@ -27,6 +27,8 @@ type command struct {
 }
 
 var commands = []command{
+	{"serve", "Serve the HTTP API", runServe},
+	{"mcp", "Serve one sandbox to an agent over MCP", runMCP},
 	{"image", "Pull, import, list and remove OCI images", runImage},
 	{secret.ChildCommand, "", runSecretProxy},
 }

@@ -1,0 +1,128 @@
+//go:build linux
+
+package server
+
+import (
+	"context"
+	"os"
+	"sync"
+
+	"github.com/nsbox/nsbox/pkg/nsbox"
+	"github.com/nsbox/nsbox/pkg/python"
+)
+
+// A kernel is the server's session with a sandbox's interpreter.
+type kernel struct {
+	// note is a file that names the interpreter, so that the next server can
+	// tell whether it is still the same.
+	note string
+
+	mu      sync.Mutex
+	box     *nsbox.Sandbox // passive, so the sandbox can still expire
+	session *python.Session
+	noted   string
+	closed  bool
+}
+
+func (k *kernel) open(ctx context.Context, d *nsbox.Detached) (_ *python.Session, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed {
+		return nil, nsbox.ErrClosed
+	}
+	if k.session == nil {
+		if k.box, err = d.ConnectPassive(ctx); err != nil {
+			return nil, err
+		}
+		noted, _ := os.ReadFile(k.note)
+		k.session, k.noted = python.Resume(k.box, string(noted)), string(noted)
+	}
+	return k.session, nil
+}
+
+func (k *kernel) remember() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if state := k.session.State(); state != k.noted && os.WriteFile(k.note, []byte(state), 0o600) == nil {
+		k.noted = state
+	}
+}
+
+func (k *kernel) close() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed = true; k.session != nil {
+		_ = k.session.Close()
+		_ = k.box.Close()
+	}
+}
+
+// runCell needs its caller to be connected, which holds off the idle timeout.
+func (b *sandbox) runCell(ctx context.Context, cell python.Cell) (*python.Result, error) {
+	session, err := b.kernel.open(ctx, b.Detached)
+	if err != nil {
+		return nil, err
+	}
+	defer b.kernel.remember()
+	return session.Run(ctx, cell)
+}
+
+type cellRequest struct {
+	Code    *string `json:"code"`
+	Timeout timeout `json:"timeout,omitempty"`
+}
+
+type cellReply struct {
+	output
+	Value     *string        `json:"value" jsonschema:"the repr of the last expression"`
+	Images    []cellImage    `json:"images"`
+	Error     *python.Error  `json:"error"`
+	Count     int            `json:"count" jsonschema:"the cell's number in its interpreter, from 1"`
+	StateLost bool           `json:"stateLost" jsonschema:"the variables of earlier cells are gone"`
+	Truncated bool           `json:"truncated" jsonschema:"something was dropped at the output limit"`
+	Wall      nsbox.Duration `json:"wallMs"`
+}
+
+type cellImage struct {
+	MimeType string `json:"mimeType"`
+	Base64   []byte `json:"base64"`
+}
+
+func (s *Server) python(c *call, box *nsbox.Sandbox, in cellRequest) (*cellReply, error) {
+	if in.Code == nil {
+		return nil, invalid(`give the cell's "code"`)
+	}
+	limit, err := in.Timeout.within(s.timeoutIn(box))
+	if err != nil {
+		return nil, err
+	}
+	result, err := c.sandbox.runCell(c.ctx, python.Cell{Code: *in.Code, Timeout: limit})
+	if err != nil {
+		return nil, afterStart(c.ctx, err)
+	}
+	reply := &cellReply{
+		output: newOutput(result.Stdout, result.Stderr), Value: result.Value, Images: []cellImage{}, Error: result.Error,
+		Count: result.Count, StateLost: result.StateLost, Truncated: result.Truncated, Wall: nsbox.Duration(result.Wall),
+	}
+	for _, png := range result.Images {
+		reply.Images = append(reply.Images, cellImage{"image/png", png})
+	}
+	return reply, nil
+}
+
+// afterStart keeps an interrupted cell from looking like one that is safe to send again.
+func afterStart(ctx context.Context, err error) error {
+	if context.Cause(ctx) == error(errDraining) {
+		return internal("the cell was interrupted, because the server is stopping")
+	}
+	return err
+}
+
+func (s *Server) resetPython(c *call, _ *nsbox.Sandbox, _ none) (none, error) {
+	session, err := c.sandbox.kernel.open(c.ctx, c.sandbox.Detached)
+	if err != nil {
+		return none{}, err
+	}
+	defer c.sandbox.kernel.remember()
+	return none{}, session.Reset(c.ctx)
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+package server
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/nsbox/nsbox/pkg/config"
+	"github.com/nsbox/nsbox/pkg/image"
+	"github.com/nsbox/nsbox/pkg/image/fetch"
+	"github.com/nsbox/nsbox/pkg/nsbox"
+	"github.com/nsbox/nsbox/pkg/snapshot"
+)
+
+// narrow is [config.Narrow], under a ceiling that also has the images and
+// snapshots that the operator listed.
+func (s *Server) narrow(ceiling nsbox.Config, request configText) (nsbox.Config, error) {
+	if len(request) == 0 {
+		return ceiling, nil
+	}
+	var asked struct{ Image, From string }
+	_ = json.Unmarshal(request, &asked) // Narrow reports what is malformed
+	if asked.Image != "" && asked.Image != ceiling.Image && ceiling.Rootfs == "" {
+		if err := s.checkImage(asked.Image); err != nil {
+			return ceiling, err
+		}
+		ceiling.Image = asked.Image
+	}
+	if asked.From != "" && asked.From != ceiling.From {
+		if err := s.checkSnapshot(asked.From); err != nil {
+			return ceiling, err
+		}
+		ceiling.From = asked.From
+	}
+	return config.Narrow(ceiling, request)
+}
+
+func (s *Server) checkPatterns() error {
+	for _, pattern := range slices.Concat(s.Images, s.Snapshots) {
+		if pattern == "" || strings.Contains(strings.TrimSuffix(pattern, "*"), "*") {
+			return fmt.Errorf("the pattern %q must be a name, or the start of one and then *", pattern)
+		}
+	}
+	return nil
+}
+
+func matchesAny(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool {
+		prefix, open := strings.CutSuffix(pattern, "*")
+		return name == pattern || open && strings.HasPrefix(name, prefix)
+	})
+}
+
+func (s *Server) checkSnapshot(name string) error {
+	if !matchesAny(s.Snapshots, name) {
+		return denied("the operator has not allowed the snapshot %.200q; see --allow-snapshot", name)
+	}
+	return nil
+}
+
+func (s *Server) checkImage(reference string) error {
+	full, err := image.Normalize(reference)
+	if err != nil {
+		return invalid("%v", err)
+	}
+	short := strings.TrimPrefix(full, "docker.io/")
+	for _, spelling := range []string{full, short, strings.TrimPrefix(short, "library/"), image.Familiar(full)} {
+		// A shorter spelling counts only if it means the same registry and repository.
+		if same, _ := image.Normalize(spelling); same == full && matchesAny(s.Images, spelling) {
+			return nil
+		}
+	}
+	return denied("the operator has not allowed the image %.200q; see --allow-image", reference)
+}
+
+type snapshotList struct {
+	Snapshots []snapshot.Info `json:"snapshots"`
+}
+
+func (s *Server) listSnapshots(*call, none) (snapshotList, error) {
+	all, err := snapshot.List()
+	return snapshotList{orEmpty(slices.DeleteFunc(all, func(i snapshot.Info) bool { return s.checkSnapshot(i.Name) != nil }))}, err
+}
+
+func (s *Server) removeSnapshot(c *call, _ none) (none, error) {
+	name := c.request.PathValue("name")
+	if err := s.checkSnapshot(name); err != nil {
+		return none{}, err
+	}
+	return none{}, snapshot.Remove(name)
+}
+
+type imageRequest struct {
+	Reference string `json:"reference"`
+}
+
+type imageList struct {
+	Images []image.Info `json:"images"`
+}
+
+func (s *Server) listImages(*call, none) (imageList, error) {
+	all, err := image.List()
+	return imageList{orEmpty(slices.DeleteFunc(all, func(i image.Info) bool { return s.checkImage(i.Reference) != nil }))}, err
+}
+
+func (s *Server) removeImage(_ *call, in imageRequest) (none, error) {
+	if err := s.checkImage(in.Reference); err != nil {
+		return none{}, err
+	}
+	return none{}, image.Remove(in.Reference)
+}
+
+func (s *Server) pullImage(c *call, in imageRequest) (image.Info, error) {
+	if err := s.checkImage(in.Reference); err != nil {
+		return image.Info{}, err
+	}
+	info, err := fetch.Pull(c.ctx, in.Reference, fetch.Options{})
+	return info, blame(err, upstream)
+}
+
+func (s *Server) importImage(c *call, in imageRequest) (imageList, error) {
+	if err := s.checkImage(in.Reference); err != nil {
+		return imageList{}, err
+	}
+	images, err := fetch.ImportArchive(c.ctx, c.body, in.Reference, fetch.Options{})
+	return imageList{images}, blame(err, invalid)
+}
+
+// blame gives a failure of no known kind to the likeliest cause.
+func blame(err error, cause kind) error {
+	if err != nil && classify(err).status == http.StatusInternalServerError {
+		return cause("%v", err)
+	}
+	return err
+}
