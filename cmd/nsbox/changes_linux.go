@@ -28,7 +28,7 @@ var diffCommand = command{
 	usage:   "[flags] BOX",
 	summary: "List what a sandbox changed in its --overlay workspace",
 	define: func(flags *pflag.FlagSet) func([]string) error {
-		asPatch := flags.BoolP("patch", "p", false, "print a patch that git apply takes")
+		asPatch := flags.BoolP("patch", "p", false, "print a patch in git's format")
 		asJSON := flags.Bool("json", false, "print a JSON array of changes")
 		return func(args []string) error {
 			if *asPatch && *asJSON {

@@ -276,7 +276,7 @@ func (c *committer) stage(parent *dir, change *Change) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := copyContent(dst, src, st.Size); err != nil {
+	if err := copyContent(dst, src, &st); err != nil {
 		dst.Close()
 		return "", parent.fail("write", name, err)
 	}

@@ -34,9 +34,13 @@ func eachExtent(file *os.File, size int64, visit func(offset, length int64) erro
 	return nil
 }
 
-func copyContent(dst, src *os.File, size int64) error {
+func copyContent(dst, src *os.File, st *stat) error {
+	if !st.sparse() {
+		_, err := io.Copy(dst, io.LimitReader(src, st.Size))
+		return err
+	}
 	var written int64
-	err := eachExtent(src, size, func(offset, length int64) error {
+	err := eachExtent(src, st.Size, func(offset, length int64) error {
 		if _, err := src.Seek(offset, io.SeekStart); err != nil {
 			return err
 		}
@@ -47,10 +51,10 @@ func copyContent(dst, src *os.File, size int64) error {
 		written = offset + n
 		return err
 	})
-	if err != nil || written == size {
+	if err != nil || written == st.Size {
 		return err
 	}
-	return dst.Truncate(size)
+	return dst.Truncate(st.Size)
 }
 
 // sameContent compares two files or two links of one name, type and size.
@@ -93,7 +97,7 @@ func sameContent(upper, lower *dir, name string, st *stat) (bool, error) {
 		return nil
 	}
 	err = eachExtent(a, st.Size, compare)
-	if sparse := st.Blocks*512 < st.Size; err == nil && sparse {
+	if err == nil && st.sparse() {
 		err = eachExtent(b, st.Size, compare)
 	}
 	if errors.Is(err, io.EOF) {

@@ -152,7 +152,7 @@ func (c *copier) file(dst, src *dir, name string) error {
 	if err != nil {
 		return err
 	}
-	if err := copyContent(to, from, st.Size); err != nil {
+	if err := copyContent(to, from, &st); err != nil {
 		to.Close()
 		return dst.fail("write", name, err)
 	}

@@ -26,6 +26,7 @@ func (s *stat) exists() bool    { return s.Mode != 0 }
 func (s *stat) isDir() bool     { return s.fileType() == Dir }
 func (s *stat) perm() uint32    { return s.Mode & permBits }
 func (s *stat) whiteout() bool  { return s.Mode&unix.S_IFMT == unix.S_IFCHR && s.Rdev == 0 }
+func (s *stat) sparse() bool    { return s.Blocks*512 < s.Size }
 func (s *stat) fileType() Type  { return typeOf(s.Mode) }
 func (s *stat) identity() inode { return inode{s.Dev, s.Ino} }
 

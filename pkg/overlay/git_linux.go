@@ -19,6 +19,7 @@ type gitScope struct {
 	inside  bool // it is, or is beneath, one called .git
 	gitDir  bool // git could take it for a git directory
 	control bool // it holds hooks or configuration
+	hooks   bool // it is a git directory's own hooks
 	blocked bool // it is itself held, so nothing can be put in it
 }
 
@@ -56,9 +57,12 @@ func (g gitGuard) holds(e *entry) bool {
 	}
 
 	// A new directory runs nothing, nor do the samples that git init puts there.
-	sample := parent.control && e.now.fileType() == File && strings.HasSuffix(name, ".sample")
+	sample := parent.hooks && e.now.fileType() == File && strings.HasSuffix(name, ".sample")
 	held := parent.blocked || control && (e.old.exists() || !e.now.isDir() && !sample)
-	e.git = gitScope{dotGit: dotGit, inside: parent.inside || dotGit, control: control, blocked: held && !e.old.isDir()}
+	e.git = gitScope{
+		dotGit: dotGit, inside: parent.inside || dotGit, control: control,
+		hooks: parent.gitDir && name == "hooks", blocked: held && !e.old.isDir(),
+	}
 	return held
 }
 

@@ -269,6 +269,7 @@ func TestGitIsHeld(t *testing.T) {
 		".git/hooks/pre-push>../../scripts/push", "scripts/push=1", "sub/config=1", "lib/.git/HEAD=r", "lib/.git/config=1", "linked/.git=gitdir: x"}
 	for entry, held := range map[string]string{
 		".git/hooks/pre-commit=x":      ".git/hooks/pre-commit",
+		".git/hooks/d/all.sample=x":    ".git/hooks/d/all.sample",
 		".git/config=x":                ".git/config",
 		"-.git/config":                 ".git/config",
 		".git/commondir=x":             ".git/commondir",

@@ -40,7 +40,14 @@ func benchStore(b *Bench) error {
 		return err
 	}
 	tree := fmt.Sprintf("%d files", files)
-	if err := b.Figures("Taking a snapshot", Figure{Name: tree, Value: took.Seconds(), Unit: "s"}); err != nil {
+	copied, err := (&Case{Run: Command("sh", "-c", `cp -a "$0" "$0.copy" && sync -f "$0"`, large)}).sample("s", 0)
+	if err != nil {
+		return err
+	}
+	const peer = "cp -a and sync"
+	err = b.Figures("A copy of "+tree, Figure{Name: peer, Value: copied, Unit: "s"},
+		Figure{Name: "snapshot", Value: took.Seconds(), Unit: "s", Target: Target{Baseline: peer}})
+	if err != nil {
 		return err
 	}
 	if err := benchStoreStarts(b, large, tree); err != nil {

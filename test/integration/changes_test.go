@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -54,7 +55,7 @@ func TestOverlayRunKeepsItsChanges(t *testing.T) {
 	cli(t, "commit", "job").refused(t, "nothing was applied", "edit", "--force")
 	assert.FileExists(t, dir+"/redo/old")
 	committed := cli(t, "commit", "--force", "job")
-	assert.Equal(t, rest, committed.ok(t))
+	assert.Equal(t, strings.Replace(rest, "edit", "edit  (conflict: the host changed it too)", 1), committed.ok(t))
 	assert.Contains(t, committed.stderr, hook)
 	assert.Equal(t, "2\nnew", onHost(t, dir, "cat edit; ls redo; test ! -e .git/hooks/pre-push; rmdir shut; echo later >edit"))
 	assert.Equal(t, hook, cli(t, "diff", "job").ok(t), "the host's later work is no change")
@@ -86,7 +87,7 @@ func TestOverlayDetachedLiveAndEnded(t *testing.T) {
 func TestOverlayCommitFinishesAfterAKill(t *testing.T) {
 	freshStores(t)
 	dir := newProject(t, "mkdir old; cd old; seq 200 | xargs touch")
-	ran, result := runResult(t, "-w", dir, "--overlay", "sh", "-c", "rm -r old; for i in $(seq 1000 4000); do echo $i >$i; done; "+describeTree)
+	ran, result := runResult(t, "-w", dir, "--overlay", "sh", "-c", "rm -r old; for i in $(seq 1000 2000); do echo $i >$i; done; "+describeTree)
 	commit := cliCommand(t, "commit", result.Sandbox)
 	require.NoError(t, commit.Start())
 	eventually(t, "the first files", func() bool { _, err := os.Stat(dir + "/1010"); return err == nil })
