@@ -3,6 +3,7 @@ package cgroup
 import (
 	"errors"
 	"io/fs"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -289,10 +290,12 @@ func (g *Group) Close() error {
 	closeFD(&g.counters.PeakMemory.FD)
 	var errs []error
 	deadline := time.Now().Add(closeTimeout)
-	for _, top := range g.tops {
+	for _, top := range slices.Backward(g.tops) { // the first goes last, for Sweep
 		err := g.host.remove(top.path)
 		for pause := 50 * time.Microsecond; errors.Is(err, unix.EBUSY) && time.Now().Before(deadline); {
-			time.Sleep(pause)
+			// On v2 each run waits here for its init, and time.Sleep takes a millisecond at least.
+			span := unix.NsecToTimespec(int64(pause))
+			_ = unix.Nanosleep(&span, nil)
 			pause = min(pause+pause/2, 20*time.Millisecond)
 			err = g.host.remove(top.path)
 		}

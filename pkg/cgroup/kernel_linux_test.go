@@ -186,6 +186,9 @@ func TestViewsAreReadableUnderAnyUmask(t *testing.T) {
 
 func TestSweepRemovesOnlyTheGroupsOfTheDead(t *testing.T) {
 	host := usableHost(t)
+	for range 70 { // enough for Sweep to take its short cut
+		newGroup(t, usual)
+	}
 	for name, flags := range map[string]uintptr{"here": 0, "in another pid namespace": unix.CLONE_NEWPID} {
 		t.Run(name, func(t *testing.T) {
 			if flags != 0 && os.Geteuid() != 0 {

@@ -71,19 +71,36 @@ func claimNamed(parent, name string) (dir, error) {
 // Sweep removes the groups whose owners died without closing them. One that
 // still holds a process, or is another user's, is left for a later sweep.
 func (h *Host) Sweep() {
-	for _, parent := range h.parents {
-		for _, name := range listNames(parent) {
-			namespace, pid, ok := parseName(name)
-			if !ok || namespace == pidNamespace() && !errors.Is(unix.Kill(pid, 0), unix.ESRCH) {
-				continue
-			}
-			d, err := at(parent).openDir(name)
-			if err == nil && unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB) == nil {
-				_ = h.remove(d.path)
-			}
-			closeFD(&d.fd)
+	// On v1 a group is in the first hierarchy for as long as it is in any, so a
+	// long list in another is worth reading only after a find in the first.
+	found := false
+	for i, parent := range h.parents {
+		if i == 0 || found || !hasManyChildren(parent) {
+			found = h.sweep(parent) || found
 		}
 	}
+}
+
+func hasManyChildren(path string) bool {
+	var st unix.Stat_t
+	return unix.Stat(path, &st) == nil && st.Nlink > 64
+}
+
+// sweep reports whether any group in parent had no owner.
+func (h *Host) sweep(parent string) (found bool) {
+	for _, name := range listNames(parent) {
+		namespace, pid, ok := parseName(name)
+		if !ok || namespace == pidNamespace() && !errors.Is(unix.Kill(pid, 0), unix.ESRCH) {
+			continue
+		}
+		d, err := at(parent).openDir(name)
+		if err == nil && unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB) == nil {
+			_ = h.remove(d.path)
+			found = true
+		}
+		closeFD(&d.fd)
+	}
+	return found
 }
 
 func listNames(path string) []string {
