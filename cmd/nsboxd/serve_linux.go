@@ -28,6 +28,7 @@ type serveFlags struct {
 	endpoint
 	instance string
 	private  bool
+	trusting bool
 	level    slog.Level
 }
 
@@ -37,6 +38,7 @@ func (f *serveFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.keyFile, "tls-key", "", "the `FILE` of that certificate's key")
 	flags.StringVar(&f.instance, "instance", "default", "the `NAME` under which sandboxes and tokens outlast a restart")
 	flags.BoolVar(&f.private, "private", false, "serve the parent alone: exit when stdin ends, and remove the sandboxes")
+	flags.BoolVar(&f.trusting, "trust-requests", false, "with --private, make the config a default and no ceiling")
 	flags.StringSliceVar(&f.Hosts, "allow-host", nil, "accept `NAME` in the Host header, beside localhost and addresses")
 	flags.StringSliceVar(&f.Origins, "allow-origin", nil, "accept requests with the Origin `URL`")
 	flags.StringSliceVar(&f.Images, "allow-image", nil, "let requests use, pull and remove the image `REF`, which may end in *")
@@ -91,6 +93,11 @@ func (f *serveFlags) settle(flags *pflag.FlagSet) error {
 		return errors.New("--preload needs a --runtime")
 	case f.private && flags.Changed("instance"):
 		return errors.New("a --private server has no --instance, since nothing outlasts it")
+	case f.trusting && (!f.private || f.address != ""):
+		return errors.New("--trust-requests gives callers all of this user's files, so it needs --private and no --listen")
+	}
+	if f.trusting {
+		f.Trust, f.Images, f.Snapshots = f.checkHiddenFrom, []string{"*"}, []string{"*"}
 	}
 	if f.private && !flags.Changed("log-level") {
 		f.level = slog.LevelError

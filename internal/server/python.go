@@ -92,7 +92,7 @@ func (s *Server) python(c *call, box *nsbox.Sandbox, in cellRequest) (*cellReply
 	if in.Code == nil {
 		return nil, invalid(`give the cell's "code"`)
 	}
-	limit, err := in.Timeout.within(s.timeoutIn(box))
+	limit, err := s.timeoutFor(in.Timeout, box)
 	if err != nil {
 		return nil, err
 	}

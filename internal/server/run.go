@@ -74,6 +74,9 @@ func (s *Server) run(c *call, in runRequest) (*runReply, error) {
 	if in.Code == nil && in.Command == nil && cfg.StartCmd == "" && len(cfg.StartArgs) == 0 {
 		return nil, errNoProgram
 	}
+	if s.Trust != nil && in.Timeout > 0 {
+		cfg.Limits.Timeout = time.Duration(in.Timeout)
+	}
 	limit, err := in.Timeout.within(cfg.Limits.Timeout)
 	if err != nil {
 		return nil, err
@@ -110,7 +113,7 @@ func (s *Server) exec(c *call, box *nsbox.Sandbox, in execRequest) (*runReply, e
 		}
 		return nil, err
 	}
-	limit, err := in.Timeout.within(s.timeoutIn(box))
+	limit, err := s.timeoutFor(in.Timeout, box)
 	if err != nil {
 		return nil, err
 	}

@@ -62,7 +62,7 @@ func connected[In, Out any](handle func(*call, *nsbox.Sandbox, In) (Out, error))
 
 func (s *Server) createSandbox(c *call, in configText) (sandboxStatus, error) {
 	cfg, err := s.narrow(s.Ceiling, in)
-	if err == nil && s.Ceiling.Limits.Timeout == 0 {
+	if err == nil && s.Trust == nil && s.Ceiling.Limits.Timeout == 0 {
 		_, err = timeout(cfg.Limits.Timeout).within(s.Timeout)
 	}
 	if err != nil {

@@ -36,6 +36,10 @@ type Options struct {
 	// has no bound. Zero means none.
 	Timeout time.Duration
 
+	// Trust, if set, makes Ceiling and Timeout mere defaults. It is then the only
+	// check on a request's config.
+	Trust func(nsbox.Config) error
+
 	// Preload names modules for the ceiling's runtime to import ahead of a run.
 	Preload []string
 

@@ -22,6 +22,9 @@ func (s *Server) narrow(ceiling nsbox.Config, request configText) (nsbox.Config,
 	if len(request) == 0 {
 		return ceiling, nil
 	}
+	if s.Trust != nil {
+		return s.extend(ceiling, request)
+	}
 	var asked struct{ Image, From string }
 	_ = json.Unmarshal(request, &asked) // Narrow reports what is malformed
 	if asked.Image != "" && asked.Image != ceiling.Image && ceiling.Rootfs == "" {
