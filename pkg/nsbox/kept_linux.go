@@ -151,7 +151,7 @@ func (s *Sandbox) keepChanges(c *Cmd) (string, error) {
 
 func (d *Detached) withStorage(use func(*storage) error) error {
 	st, err := d.keep().load()
-	defer st.close() //nolint:errcheck // What it fails to free, a later collection does.
+	defer st.close()
 	if errors.Is(err, fs.ErrNotExist) {
 		if _, gone := d.read(); gone != nil {
 			return gone
