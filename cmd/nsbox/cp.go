@@ -42,7 +42,7 @@ Examples:
 		})
 		return func(args []string) error {
 			if len(args) != 2 {
-				return errors.New("give a source and a destination; for example: nsbox cp data.csv BOX:")
+				return errors.New("give a source and a destination; for example: nsbox cp data.csv BOX:data.csv")
 			}
 			options.Skipped = func(name string) { warn("left out %q, which is not a file, a directory or a link", name) }
 			if !*quiet && term.IsTerminal(2) {

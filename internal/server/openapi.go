@@ -100,10 +100,10 @@ func (d *describer) media(t reflect.Type) object {
 
 func (d *describer) operation(r *route) object {
 	operation := object{"operationId": r.name, "summary": r.summary, "responses": d.responses(r)}
-	switch {
-	case r.scope == anyone:
+	switch r.scope {
+	case anyone:
 		operation["security"] = []object{}
-	case r.scope == holder:
+	case holder:
 		operation["description"] = "The sandbox's own token works too."
 	}
 	parameters := []object{}

@@ -22,6 +22,8 @@ type step struct {
 }
 
 // cloneArgs is the kernel's struct clone_args.
+//
+//nolint:unused // The kernel reads every field.
 type cloneArgs struct {
 	flags, pidfd, childTID, parentTID, exitSignal uint64
 	stack, stackSize, tls, setTID, setTIDSize     uint64
