@@ -110,12 +110,20 @@ func (n *Network) connect(ns Namespace, pid int) error {
 	var asking sync.WaitGroup
 	asking.Go(func() { sockets, socketsErr = ns.Sockets(socketKinds(survey.IPv6)...) })
 	addrs, err := n.chooseUplink(survey, pid)
+	var rules *firewall.Ruleset
+	if err == nil {
+		var own []netip.Addr
+		for _, a := range addrs {
+			own = append(own, a.Addr)
+		}
+		rules = program.Encode(survey.Host, own)
+	}
 	asking.Wait()
 	defer sockets.closeRest()
 	if err = cmp.Or(err, unsupported("open sockets in the sandbox", socketsErr)); err != nil {
 		return err
 	}
-	if err := n.enter(&sockets, program, addrs); err != nil {
+	if err := n.enter(&sockets, rules, addrs); err != nil {
 		return err
 	}
 	if n.veth != nil {
@@ -171,17 +179,13 @@ func (q *socketQueue) closeRest() {
 
 // enter does the sandbox's side. Routes come last, so there is no way out
 // before the rules are in force.
-func (n *Network) enter(sockets *socketQueue, program *firewall.Program, addrs []uplink.Address) (err error) {
-	var own []netip.Addr
-	for _, a := range addrs {
-		own = append(own, a.Addr)
-	}
-	if n.firewall, err = program.Load(sockets.netlink(), *n.host.Load(), own); err != nil {
+func (n *Network) enter(sockets *socketQueue, rules *firewall.Ruleset, addrs []uplink.Address) (err error) {
+	if n.firewall, err = rules.Load(sockets.netlink()); err != nil {
 		return unsupported("load the network rules", err)
 	}
 	n.resolver = n.newResolver()
-	for _, addr := range own {
-		if err := n.relay.Attach(addr, sockets.take(len(relay.Kinds(addr)))); err != nil {
+	for _, a := range addrs {
+		if err := n.relay.Attach(a.Addr, sockets.take(len(relay.Kinds(a.Addr)))); err != nil {
 			return fmt.Errorf("start the relay: %w", err)
 		}
 	}

@@ -2,7 +2,7 @@
 // own namespace, where neither the workload nor the host's firewall can reach
 // them.
 //
-// Every address that a rule, a name or the host contributes is a key in one
+// Every address that a rule, a name or the host contributes is a key in a
 // hash set. Entries that differ only in address and port share a shape, and each
 // shape costs one lookup, so a long list is as fast as a short one.
 package firewall
@@ -26,8 +26,20 @@ const (
 	blockedIfPublic
 	allowed
 	allowedIfPublic
+	blockedByName
+	allowedByName
 	hostsOwn
 )
+
+// The entries that rules spell out never change; those of names and the host do.
+const fixedSet, changingSet = "fixed", "changing"
+
+func (r role) set() string {
+	if r < blockedByName {
+		return fixedSet
+	}
+	return changingSet
+}
 
 type shape struct {
 	role role
@@ -104,8 +116,8 @@ func Compile(p *policy.Policy) (*Program, error) {
 		policy.List
 		addresses, anyPublic, names role
 	}{
-		{p.Block, blocked, blockedIfPublic, blocked},
-		{p.Allow, allowed, allowedIfPublic, allowedIfPublic},
+		{p.Block, blocked, blockedIfPublic, blockedByName},
+		{p.Allow, allowed, allowedIfPublic, allowedByName},
 	} {
 		for _, rule := range list.Addresses {
 			add(entry{list.addresses, rule.Prefix, rule.Service})

@@ -30,43 +30,59 @@ type Firewall struct {
 	due     time.Time
 }
 
-// Load puts the program in force in the namespace of socket, which it takes
-// over, for a sandbox that has the given addresses.
-func (p *Program) Load(socket kernel.Netlink, host policy.Host, addrs []netip.Addr) (*Firewall, error) {
+// A Ruleset is a program that is ready to load into one sandbox.
+type Ruleset struct {
+	*Program
+	batch kernel.Batch
+	own   map[key]bool
+}
+
+// Encode fits the program to a host and to a sandbox with the given addresses.
+// The program serves no other afterwards.
+func (p *Program) Encode(host policy.Host, addrs []netip.Addr) *Ruleset {
 	for _, prefix := range host.Own {
 		p.shapes.declare(entry{role: hostsOwn, prefix: prefix})
 	}
-	f := &Firewall{Program: p, socket: socket, learned: map[key]time.Time{}}
+	own := p.hostKeys(host.Own)
 	c := compiler{Program: p, host: host, own: addrs}
 	c.AddTable()
-	c.AddSet(entrySet, uint32(len(key{})))
-	c.AddElements(entrySet, p.keys)
+	c.AddSet(fixedSet, len(key{}), max(len(p.keys), 1))
+	c.AddElements(fixedSet, p.keys)
+	c.AddSet(changingSet, len(key{}), 0)
+	c.AddElements(changingSet, without(own, map[key]bool(nil)))
 	p.keys = nil
 	c.chains()
-	if err := f.commitWithOwn(&c.Batch, host.Own); err != nil {
-		f.Close()
+	return &Ruleset{p, c.Batch, own}
+}
+
+// Load puts the rules in force in the namespace of socket, which it takes over.
+func (r *Ruleset) Load(socket kernel.Netlink) (*Firewall, error) {
+	if err := r.batch.Commit(socket); err != nil {
+		socket.Close()
 		return nil, err
 	}
-	return f, nil
+	return &Firewall{Program: r.Program, socket: socket, own: r.own, learned: map[key]time.Time{}}, nil
+}
+
+func (p *Program) hostKeys(prefixes []netip.Prefix) map[key]bool {
+	keys := map[key]bool{}
+	for _, prefix := range prefixes {
+		if k, ok := p.shapes.key(entry{role: hostsOwn, prefix: prefix}); ok {
+			keys[k] = true
+		}
+	}
+	return keys
 }
 
 // SetHostAddrs replaces the host's own addresses.
 func (f *Firewall) SetHostAddrs(prefixes []netip.Prefix) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.commitWithOwn(&kernel.Batch{}, prefixes)
-}
-
-func (f *Firewall) commitWithOwn(batch *kernel.Batch, prefixes []netip.Prefix) error {
-	own := map[key]bool{}
-	for _, prefix := range prefixes {
-		if k, ok := f.shapes.key(entry{role: hostsOwn, prefix: prefix}); ok {
-			own[k] = true
-		}
-	}
-	batch.AddElements(entrySet, without(own, f.own))
-	batch.DeleteElements(entrySet, without(f.own, own))
-	err := f.commit(batch)
+	own := f.hostKeys(prefixes)
+	var batch kernel.Batch
+	batch.AddElements(changingSet, without(own, f.own))
+	batch.DeleteElements(changingSet, without(f.own, own))
+	err := f.commit(&batch)
 	if err == nil {
 		f.own = own
 	}
@@ -100,11 +116,11 @@ func (f *Firewall) Learn(names []string, addrs []netip.Addr, lifetime time.Durat
 	for _, addr := range addrs {
 		prefix := single(policy.Canonical(addr))
 		for _, service := range f.policy.Block.ForNames(names...) {
-			k, _ := f.shapes.key(entry{blocked, prefix, service})
+			k, _ := f.shapes.key(entry{blockedByName, prefix, service})
 			entries[k] = time.Time{}
 		}
 		for _, service := range f.policy.Allow.ForNames(names...) {
-			if k, _ := f.shapes.key(entry{allowedIfPublic, prefix, service}); until.After(f.learned[k]) {
+			if k, _ := f.shapes.key(entry{allowedByName, prefix, service}); until.After(f.learned[k]) {
 				entries[k] = until
 			}
 		}
@@ -114,7 +130,7 @@ func (f *Firewall) Learn(names []string, addrs []netip.Addr, lifetime time.Durat
 		return errors.New("too many addresses are open by name")
 	}
 	var batch kernel.Batch
-	batch.AddElements(entrySet, fresh)
+	batch.AddElements(changingSet, fresh)
 	if err := f.commit(&batch); err != nil {
 		return err
 	}
@@ -160,7 +176,7 @@ func (f *Firewall) expire() {
 		}
 	}
 	var batch kernel.Batch
-	batch.DeleteElements(entrySet, lapsed)
+	batch.DeleteElements(changingSet, lapsed)
 	if f.commit(&batch) != nil {
 		_ = f.seal() // an address that should have closed is worse than no network
 	}

@@ -27,8 +27,6 @@ const (
 )
 
 const (
-	entrySet = "entries"
-
 	priorityMangle = -150
 
 	source4, dest4 = 12, 16
@@ -170,6 +168,7 @@ func (c *compiler) judge(v view) kernel.Exprs {
 		}
 	}
 	c.lookUp(v.chain, v, blocked, deny())
+	c.lookUp(v.chain, v, blockedByName, deny())
 	if len(c.policy.Block.AnyPublic) > 0 {
 		chain, back := v.chain+"-public", kernel.Verdict(expr.VerdictReturn)
 		c.AddChain(chain, nil)
@@ -181,6 +180,7 @@ func (c *compiler) judge(v view) kernel.Exprs {
 	verdict := map[bool]kernel.Exprs{true: accept(), false: deny()}
 	c.unlessPublic(v.chain, v, verdict[c.policy.Local], deny())
 	c.lookUp(v.chain, v, allowedIfPublic, accept())
+	c.lookUp(v.chain, v, allowedByName, accept())
 	c.AddRule(v.chain, verdict[c.policy.Internet])
 	return kernel.Goto(v.chain)
 }
@@ -237,7 +237,7 @@ func (s shape) match(number, offset uint32) (match kernel.Exprs) {
 	if s.bits > 0 {
 		match = append(match, kernel.LoadPrefix(keyAddr, offset, s.bits)...)
 	}
-	return append(match, &expr.Lookup{SourceRegister: keyStart, SetName: entrySet})
+	return append(match, &expr.Lookup{SourceRegister: keyStart, SetName: s.role.set()})
 }
 
 // steer hands the relay what was routed to lo but is addressed elsewhere. A SYN

@@ -85,10 +85,12 @@ func (b *Batch) AddRule(chain string, parts ...Exprs) {
 	b.add(unix.NFT_MSG_NEWRULE, unix.NLM_F_CREATE|unix.NLM_F_APPEND, text(unix.NFTA_RULE_CHAIN, chain), list)
 }
 
-// AddSet adds a hash set of opaque keys.
-func (b *Batch) AddSet(name string, keySize uint32) {
+// AddSet adds a hash set of opaque keys, whose size is a multiple of four.
+// With a capacity of zero it grows, which is slow for many keys at once.
+func (b *Batch) AddSet(name string, keySize, capacity int) {
 	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE,
-		text(unix.NFTA_SET_NAME, name), number(unix.NFTA_SET_KEY_LEN, keySize), number(unix.NFTA_SET_ID, 1))
+		text(unix.NFTA_SET_NAME, name), number(unix.NFTA_SET_KEY_LEN, uint32(keySize)), number(unix.NFTA_SET_ID, uint32(len(b.messages))),
+		nested(unix.NFTA_SET_DESC, number(unix.NFTA_SET_DESC_SIZE, uint32(capacity))))
 }
 
 // AddElements adds keys to a set.
@@ -103,11 +105,13 @@ func (b *Batch) DeleteElements(set string, keys [][]byte) {
 
 func (b *Batch) elements(kind, flags int, set string, keys [][]byte) {
 	for chunk := range slices.Chunk(keys, 1024) { // an attribute holds under 64 KiB
-		list := nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+		// Keys are of one size, so every element starts with the same three headers.
+		first := nested(unix.NFTA_LIST_ELEM, nested(unix.NFTA_SET_ELEM_KEY, nl.NewRtAttr(unix.NFTA_DATA_VALUE, chunk[0]))).Serialize()
+		list := make([]byte, 0, len(chunk)*len(first))
 		for _, key := range chunk {
-			list.AddChild(nested(unix.NFTA_LIST_ELEM, nested(unix.NFTA_SET_ELEM_KEY, nl.NewRtAttr(unix.NFTA_DATA_VALUE, key))))
+			list = append(append(list, first[:3*unix.NLA_HDRLEN]...), key...)
 		}
-		b.add(kind, flags, text(unix.NFTA_SET_ELEM_LIST_SET, set), list)
+		b.add(kind, flags, text(unix.NFTA_SET_ELEM_LIST_SET, set), nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, list))
 	}
 }
 
