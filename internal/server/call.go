@@ -3,6 +3,7 @@
 package server
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
+	"strconv"
 	"time"
 )
 
@@ -33,6 +35,9 @@ type call struct {
 	ctx     context.Context
 	control *http.ResponseController
 	body    *body
+
+	// afterwards, if set, runs once the reply is out.
+	afterwards func()
 
 	// sandbox is the one in the path, if any.
 	sandbox *sandbox
@@ -79,6 +84,11 @@ func (c *call) serve() error {
 		c.ctx, stop = either(c.ctx, c.server.watching)
 		defer stop()
 	}
+	defer func() {
+		if c.afterwards != nil {
+			c.afterwards()
+		}
+	}()
 	err = c.route.serve(c)
 	if errors.Is(err, context.Canceled) && c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
@@ -137,16 +147,26 @@ func (c *call) fail(failure *apiError) {
 	c.writeJSON(failure.status, errorReply{failure})
 }
 
+// writeJSON sends the whole reply at once, so the client waits for no logging or teardown.
 func (c *call) writeJSON(status int, value any) {
+	data, err := encodeLine(value)
+	if err != nil {
+		status = http.StatusInternalServerError
+		data, _ = encodeLine(errorReply{internal("encode the reply: %v", err)})
+	}
 	c.Header().Set("Content-Type", mediaJSON)
+	c.Header().Set("Content-Length", strconv.Itoa(len(data)))
 	c.WriteHeader(status)
-	_ = c.encode(value) // it fails only if the client has gone
+	_, _ = c.Write(data) // it fails only if the client has gone
+	c.Flush()
 }
 
-func (c *call) encode(value any) error {
-	encoder := json.NewEncoder(c)
+func encodeLine(value any) ([]byte, error) {
+	var line bytes.Buffer
+	encoder := json.NewEncoder(&line)
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
+	err := encoder.Encode(value)
+	return line.Bytes(), err
 }
 
 // asDownload marks the reply as bytes that no browser may show as a page.

@@ -103,10 +103,7 @@ func (i *Instance) Close() error {
 }
 
 func destroy(ctx context.Context, d *nsbox.Detached) error {
-	err := d.Kill(ctx)
-	if err == nil {
-		err = d.Remove(ctx)
-	}
+	err := d.Destroy(ctx)
 	if errors.Is(err, nsbox.ErrNotFound) {
 		return nil
 	}

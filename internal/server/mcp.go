@@ -73,7 +73,10 @@ func (m *mcpEndpoints) serveSession(c *call, _ none) (written, error) {
 }
 
 func (m *mcpEndpoints) serveSandbox(c *call, box *nsbox.Sandbox, _ none) (written, error) {
-	bound := boundTarget{mcptools.Target{Box: box, RunCell: c.sandbox.runCell}, c.ctx}
+	runCell := func(ctx context.Context, cell python.Cell) (*python.Result, error) {
+		return c.sandbox.kernel.run(ctx, box, cell)
+	}
+	bound := boundTarget{mcptools.Target{Box: box, RunCell: runCell}, c.ctx}
 	return c.handOver(context.WithValue(c.ctx, targetKey{}, bound), m.plainHandler)
 }
 

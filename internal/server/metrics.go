@@ -25,6 +25,7 @@ func newMeters(s *Server) *meters {
 		"nsbox_requests_queued": func() int { return int(s.gate.waiting.Load()) },
 		"nsbox_sandboxes":       s.sandboxes.count,
 		"nsbox_pool_ready":      func() int { return s.pools.stats().Ready },
+		"nsbox_pool_active":     func() int { return s.pools.stats().Active },
 	} {
 		m.set.NewGauge(name, func() float64 { return float64(read()) })
 	}

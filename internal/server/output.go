@@ -96,9 +96,10 @@ func (s *streamSink) finish(reply *runReply, err error) (*runReply, error) {
 }
 
 func (s *streamSink) send(e event) {
+	line, _ := encodeLine(e)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.call.encode(e) != nil || s.call.control.Flush() != nil {
+	if _, err := s.call.Write(line); err != nil || s.call.control.Flush() != nil {
 		s.abandon()
 	}
 }

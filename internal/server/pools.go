@@ -84,7 +84,8 @@ func (p *pools) all(yield func(*nsbox.Pool) bool) {
 func (p *pools) stats() (sum nsbox.PoolStats) {
 	for pool := range p.all {
 		stats := pool.Stats()
-		sum.Ready, sum.Hits, sum.Misses = sum.Ready+stats.Ready, sum.Hits+stats.Hits, sum.Misses+stats.Misses
+		sum.Ready, sum.Active = sum.Ready+stats.Ready, sum.Active+stats.Active
+		sum.Hits, sum.Misses = sum.Hits+stats.Hits, sum.Misses+stats.Misses
 	}
 	return sum
 }

@@ -4,6 +4,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"os"
 	"sync"
 
@@ -18,26 +19,18 @@ type kernel struct {
 	note string
 
 	mu      sync.Mutex
-	box     *nsbox.Sandbox // passive, so the sandbox can still expire
 	session *python.Session
 	noted   string
-	closed  bool
 }
 
-func (k *kernel) open(ctx context.Context, d *nsbox.Detached) (_ *python.Session, err error) {
+func (k *kernel) open(box *nsbox.Sandbox) *python.Session {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.closed {
-		return nil, nsbox.ErrClosed
-	}
 	if k.session == nil {
-		if k.box, err = d.ConnectPassive(ctx); err != nil {
-			return nil, err
-		}
 		noted, _ := os.ReadFile(k.note)
-		k.session, k.noted = python.Resume(k.box, string(noted)), string(noted)
+		k.session, k.noted = python.Resume(box, string(noted)), string(noted)
 	}
-	return k.session, nil
+	return k.session
 }
 
 func (k *kernel) remember() {
@@ -48,23 +41,17 @@ func (k *kernel) remember() {
 	}
 }
 
+func (k *kernel) run(ctx context.Context, box *nsbox.Sandbox, cell python.Cell) (*python.Result, error) {
+	defer k.remember()
+	return k.open(box).Run(ctx, cell)
+}
+
 func (k *kernel) close() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.closed = true; k.session != nil {
+	if k.session != nil {
 		_ = k.session.Close()
-		_ = k.box.Close()
 	}
-}
-
-// runCell needs its caller to be connected, which holds off the idle timeout.
-func (b *sandbox) runCell(ctx context.Context, cell python.Cell) (*python.Result, error) {
-	session, err := b.kernel.open(ctx, b.Detached)
-	if err != nil {
-		return nil, err
-	}
-	defer b.kernel.remember()
-	return session.Run(ctx, cell)
 }
 
 type cellRequest struct {
@@ -96,7 +83,7 @@ func (s *Server) python(c *call, box *nsbox.Sandbox, in cellRequest) (*cellReply
 	if err != nil {
 		return nil, err
 	}
-	result, err := c.sandbox.runCell(c.ctx, python.Cell{Code: *in.Code, Timeout: limit})
+	result, err := c.sandbox.kernel.run(c.ctx, box, python.Cell{Code: *in.Code, Timeout: limit})
 	if err != nil {
 		return nil, afterStart(c.ctx, err)
 	}
@@ -112,17 +99,13 @@ func (s *Server) python(c *call, box *nsbox.Sandbox, in cellRequest) (*cellReply
 
 // afterStart keeps an interrupted cell from looking like one that is safe to send again.
 func afterStart(ctx context.Context, err error) error {
-	if context.Cause(ctx) == error(errDraining) {
+	if errors.Is(context.Cause(ctx), errDraining) {
 		return internal("the cell was interrupted, because the server is stopping")
 	}
 	return err
 }
 
-func (s *Server) resetPython(c *call, _ *nsbox.Sandbox, _ none) (none, error) {
-	session, err := c.sandbox.kernel.open(c.ctx, c.sandbox.Detached)
-	if err != nil {
-		return none{}, err
-	}
+func (s *Server) resetPython(c *call, box *nsbox.Sandbox, _ none) (none, error) {
 	defer c.sandbox.kernel.remember()
-	return none{}, session.Reset(c.ctx)
+	return none{}, c.sandbox.kernel.open(box).Reset(c.ctx)
 }

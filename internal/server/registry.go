@@ -21,7 +21,8 @@ const maxEnded = 1000
 // A sandbox is a long-lived one, with what the server holds for it.
 type sandbox struct {
 	*nsbox.Detached
-	kernel kernel
+	connection connection
+	kernel     kernel
 
 	// calls counts the open requests of its own token.
 	calls atomic.Int64
@@ -108,8 +109,11 @@ func (r *registry) adopt(d *nsbox.Detached) *sandbox {
 		r.work.Go(func() {
 			_, _ = d.Wait(r.lifetime)
 			r.forget(b)
+			b.connection.close()
 			b.kernel.close()
 		})
+	} else {
+		b.connection.close()
 	}
 	return b
 }

@@ -151,6 +151,10 @@ func (s *Server) routes() []*route {
 		define("POST "+box+"/files/edit", "editFile", holder, work, connected(editFile), "Replace exact text in a file"),
 		define("POST "+box+"/files/search", "searchFiles", holder, work, connected(searchFiles), "Search the content of files"),
 
+		define("GET "+box+"/diff", "diff", holder, work, s.diff, "List an overlay's changes"),
+		define("GET "+box+"/patch", "patch", holder, work, s.patch, "Get an overlay's changes as a patch").gives(ok, mediaBytes, nil),
+		define("POST "+box+"/commit", "commit", operator, work, s.commit, "Apply an overlay's changes to the host"),
+		define("POST "+box+"/snapshot", "snapshot", operator, work, s.snapshot, "Keep a sandbox's files under a name").creates(),
 		define("GET /v1/snapshots", "listSnapshots", operator, control, s.listSnapshots, "List the snapshots"),
 		define("DELETE /v1/snapshots/{name}", "removeSnapshot", operator, work, s.removeSnapshot, "Remove a snapshot"),
 		define("GET /v1/images", "listImages", operator, control, s.listImages, "List the images"),

@@ -71,7 +71,7 @@ func (s *Server) run(c *call, in runRequest) (*runReply, error) {
 	if err != nil {
 		return nil, err
 	}
-	if in.Code == nil && in.Command == nil && cfg.StartCmd == "" && len(cfg.StartArgs) == 0 {
+	if in.Code == nil && in.Command == nil && cfg.StartCmd == "" && len(cfg.StartArgs) == 0 && cfg.Image == "" {
 		return nil, errNoProgram
 	}
 	if s.Trust != nil && in.Timeout > 0 {
@@ -85,7 +85,15 @@ func (s *Server) run(c *call, in runRequest) (*runReply, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer box.Close()
+	defer func() {
+		// Teardown would compete with the reply for a core, but does not wait for a slow reader.
+		const headStart = 10 * time.Millisecond
+		timer := time.AfterFunc(headStart, func() { _ = box.Close() })
+		c.afterwards = func() {
+			timer.Stop()
+			_ = box.Close()
+		}
+	}()
 	return in.execute(c, box, limit)
 }
 

@@ -47,19 +47,6 @@ func stateOf(state nsbox.State) string {
 	return "ended"
 }
 
-// connected gives a handler the call's running sandbox. That counts as use, and
-// holds off its idle timeout.
-func connected[In, Out any](handle func(*call, *nsbox.Sandbox, In) (Out, error)) func(*call, In) (Out, error) {
-	return func(c *call, in In) (out Out, err error) {
-		box, err := c.sandbox.Connect(c.ctx)
-		if err != nil {
-			return out, err
-		}
-		defer box.Close()
-		return handle(c, box, in)
-	}
-}
-
 func (s *Server) createSandbox(c *call, in configText) (sandboxStatus, error) {
 	cfg, err := s.narrow(s.Ceiling, in)
 	if err == nil && s.Trust == nil && s.Ceiling.Limits.Timeout == 0 {

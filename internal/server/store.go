@@ -48,18 +48,21 @@ func (s *Server) checkPatterns() error {
 			return fmt.Errorf("the pattern %q must be a name, or the start of one and then *", pattern)
 		}
 	}
+	for _, pattern := range s.Images {
+		if fullPattern(pattern) == "" {
+			return fmt.Errorf("the pattern %q can match no image; write one like python:3.12, python:* or ghcr.io/acme/*", pattern)
+		}
+	}
 	return nil
 }
 
-func matchesAny(patterns []string, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool {
-		prefix, open := strings.CutSuffix(pattern, "*")
-		return name == pattern || open && strings.HasPrefix(name, prefix)
-	})
+func matches(pattern, name string) bool {
+	prefix, open := strings.CutSuffix(pattern, "*")
+	return name == pattern || open && strings.HasPrefix(name, prefix)
 }
 
 func (s *Server) checkSnapshot(name string) error {
-	if !matchesAny(s.Snapshots, name) {
+	if !slices.ContainsFunc(s.Snapshots, func(pattern string) bool { return matches(pattern, name) }) {
 		return denied("the operator has not allowed the snapshot %.200q; see --allow-snapshot", name)
 	}
 	return nil
@@ -70,14 +73,29 @@ func (s *Server) checkImage(reference string) error {
 	if err != nil {
 		return invalid("%v", err)
 	}
-	short := strings.TrimPrefix(full, "docker.io/")
-	for _, spelling := range []string{full, short, strings.TrimPrefix(short, "library/"), image.Familiar(full)} {
-		// A shorter spelling counts only if it means the same registry and repository.
-		if same, _ := image.Normalize(spelling); same == full && matchesAny(s.Images, spelling) {
-			return nil
-		}
+	if !slices.ContainsFunc(s.Images, func(pattern string) bool { return matches(fullPattern(pattern), full) }) {
+		return denied("the operator has not allowed the image %.200q; see --allow-image", reference)
 	}
-	return denied("the operator has not allowed the image %.200q; see --allow-image", reference)
+	return nil
+}
+
+// fullPattern spells a pattern of images as [image.Normalize] does a reference,
+// so that "python:*" cannot match a registry called python.
+func fullPattern(pattern string) string {
+	prefix, open := strings.CutSuffix(pattern, "*")
+	if !open {
+		full, _ := image.Normalize(pattern)
+		return full
+	}
+	if prefix == "" {
+		return pattern
+	}
+	const filler = "zzzz"
+	full, err := image.Normalize(prefix + filler)
+	if err != nil {
+		return ""
+	}
+	return full[:strings.LastIndex(full, filler)] + "*"
 }
 
 type snapshotList struct {
