@@ -83,7 +83,7 @@ func copyFiles(source, destination string, options nsbox.CopyOptions) error {
 	}
 	box, err := detached.Connect(context.Background())
 	if err != nil {
-		return explainEnded(detached, err)
+		return explainEnded(detached.ID(), err)
 	}
 	defer func() { _ = box.Close() }()
 	switch {

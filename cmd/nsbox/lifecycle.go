@@ -34,7 +34,7 @@ func eachSandbox(args []string, act func(*nsbox.Detached) error) (failure error)
 			err = act(box)
 		}
 		if err != nil {
-			warn("%v", explainEnded(box, err))
+			warn("%v", explainEnded(reference, err))
 			failure = exitStatus(nsbox.ExitFailure)
 		}
 	}

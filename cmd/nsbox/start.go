@@ -93,14 +93,15 @@ Examples:
 			if *detach && (foreground.terminal || foreground.resultPath != "") {
 				return errors.New("--detach goes with neither --tty nor --result; use nsbox wait --job for the result")
 			}
-			box, err := nsbox.Fetch(args[0])
-			if err != nil {
-				return err
-			}
 			if spec.Args = args[1:]; *detach {
-				return startJob(box, spec)
+				return explainEnded(args[0], startJob(args[0], spec))
 			}
-			return execute(box, spec, foreground)
+			return explainEnded(args[0], foreground.run(func(ctx context.Context) *nsbox.Cmd {
+				cmd := nsbox.Exec(ctx, args[0], args[1], args[2:]...)
+				cmd.Env, cmd.Dir = spec.Env, spec.Dir
+				cmd.Timeout, cmd.CPUTime, cmd.MaxOutput = spec.Timeout, spec.CPUTime, spec.MaxOutput
+				return cmd
+			}))
 		}
 	},
 }
@@ -112,36 +113,26 @@ func durationFlag(flags *pflag.FlagSet, value *time.Duration, name, usage string
 	})
 }
 
-func startJob(box *nsbox.Detached, spec nsbox.JobSpec) error {
+func startJob(reference string, spec nsbox.JobSpec) error {
+	box, err := nsbox.Fetch(reference)
+	if err != nil {
+		return err
+	}
 	job, err := box.StartJob(context.Background(), spec)
 	if err != nil {
-		return explainEnded(box, err)
+		return err
 	}
 	_, err = fmt.Println(job.ID)
 	return err
 }
 
-func execute(detached *nsbox.Detached, spec nsbox.JobSpec, foreground *foreground) error {
-	box, err := detached.Connect(context.Background())
-	if err != nil {
-		return explainEnded(detached, err)
-	}
-	defer func() { _ = box.Close() }()
-	return foreground.run(func(ctx context.Context) *nsbox.Cmd {
-		cmd := box.Command(ctx, spec.Args[0], spec.Args[1:]...)
-		cmd.Env, cmd.Dir = spec.Env, spec.Dir
-		cmd.Timeout, cmd.CPUTime, cmd.MaxOutput = spec.Timeout, spec.CPUTime, spec.MaxOutput
-		return cmd
-	})
-}
-
 // explainEnded says how a sandbox ended, if that is what err is about.
-func explainEnded(box *nsbox.Detached, err error) error {
+func explainEnded(reference string, err error) error {
 	if !errors.Is(err, nsbox.ErrClosed) {
 		return err
 	}
-	if status, statusErr := box.Status(context.Background()); statusErr == nil && status.Result != nil {
-		return fmt.Errorf("sandbox %s is not running: %s", box.ID(), describeState(status))
+	if box, fetchErr := nsbox.Fetch(reference); fetchErr == nil && box.Recorded().Result != nil {
+		return fmt.Errorf("sandbox %s is not running: %s", box.ID(), describeState(box.Recorded()))
 	}
 	return err
 }

@@ -63,17 +63,21 @@ func (c *Conn) Receive(ctx context.Context) ([]byte, []*os.File, error) {
 // Close disconnects.
 func (c *Conn) Close() { c.socket.close() }
 
-// atSocket calls act on a new socket, with the address of the one in dir. The
-// address goes through /proc, since it must fit in 108 bytes and dir need not.
+// atSocket calls act on a new socket, with the address of the one in dir. An
+// address must fit in 108 bytes, so that in a long dir goes through /proc.
 func atSocket(dir, verb string, act func(fd int, address *unix.SockaddrUnix) error) (int, error) {
-	parent, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return -1, &os.PathError{Op: "open", Path: dir, Err: err}
+	address := &unix.SockaddrUnix{Name: dir + "/socket"}
+	if len(address.Name) >= len(unix.RawSockaddrUnix{}.Path) {
+		parent, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return -1, &os.PathError{Op: "open", Path: dir, Err: err}
+		}
+		defer reexec.CloseAll(parent)
+		address.Name = FDPath(parent) + "/socket"
 	}
-	defer reexec.CloseAll(parent)
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err == nil {
-		err = act(fd, &unix.SockaddrUnix{Name: FDPath(parent) + "/socket"})
+		err = act(fd, address)
 	}
 	if err != nil {
 		reexec.CloseAll(fd)

@@ -85,6 +85,10 @@ func (d *Detached) Signal(ctx context.Context, signal syscall.Signal) error {
 func (d *Detached) Kill(ctx context.Context) error {
 	const patience = 5 * time.Second
 	r, err := d.load()
+	// A supervisor answers only once it has built the sandbox.
+	for ; err == nil && r.State == StateStarting && ctx.Err() == nil; r, err = d.load() {
+		time.Sleep(time.Millisecond)
+	}
 	if err != nil {
 		return err
 	}

@@ -22,6 +22,11 @@ func Start(context.Context, Config) (*Detached, error) { return nil, errNoDetach
 // StartWith needs Linux.
 func StartWith(context.Context, Config, StartOptions) (*Detached, error) { return nil, errNoDetached }
 
+// Exec needs Linux.
+func Exec(ctx context.Context, _, _ string, _ ...string) *Cmd {
+	return &Cmd{ctx: ctx, err: errNoDetached}
+}
+
 // Fetch needs Linux.
 func Fetch(string) (*Detached, error) { return nil, errNoDetached }
 

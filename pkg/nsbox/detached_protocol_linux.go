@@ -24,19 +24,23 @@ const protocolVersion = "1"
 
 // The operations, which [supervisor.handle] serves.
 const (
-	opStart    = "start"     // the order, from the starter alone
-	opConnect  = "connect"   // init's sockets; it counts as use until the client hangs up
-	opUsage    = "usage"     // of the whole sandbox
-	opSignal   = "signal"    // to the main command or a job
-	opWait     = "wait"      // for a job, or with no reply for the supervisor's exit
-	opDenials  = "denials"   // watched from the reply on; a second message gets them in a second reply
-	opStartJob = "start-job" // from a JobSpec
+	opStart          = "start"           // the order, from the starter alone
+	opConnect        = "connect"         // init's sockets; it counts as use until the client hangs up
+	opConnectPassive = "connect-passive" // the same, without counting
+	opUsage          = "usage"           // of the whole sandbox
+	opSignal         = "signal"          // to the main command or a job
+	opWait           = "wait"            // for a job, or with no reply for the supervisor's exit
+	opDenials        = "denials"         // watched from the reply on; a second message gets them in a second reply
+	opStartJob       = "start-job"       // from a JobSpec
 )
 
 const (
 	replyOK     = "ok"
 	replyFailed = "error"
 )
+
+// A rawReply is sent as it is, in place of JSON.
+type rawReply []byte
 
 func frame(word string, body []byte) []byte {
 	return append([]byte(protocolVersion+" "+word+" "), body...)
@@ -89,13 +93,15 @@ func receiveReply(ctx context.Context, conn *launch.Conn, reply any) ([]*os.File
 		return nil, publicError(err)
 	}
 	word, body, err := unframe(data)
-	switch {
+	switch raw, isRaw := reply.(*rawReply); {
 	case err != nil:
 	case word != replyOK:
 		var failure wireError
 		if err = json.Unmarshal(body, &failure); err == nil {
 			err = failure.revive()
 		}
+	case isRaw:
+		*raw = body
 	case reply != nil:
 		err = json.Unmarshal(body, reply)
 	}
@@ -110,8 +116,8 @@ func receiveReply(ctx context.Context, conn *launch.Conn, reply any) ([]*os.File
 
 // sendReply answers with err if that is not nil. A client that left needs no answer.
 func sendReply(conn *launch.Conn, reply any, files []*os.File, err error) {
-	var body []byte
-	if err == nil {
+	body, isRaw := reply.(rawReply)
+	if err == nil && !isRaw {
 		body, err = json.Marshal(reply)
 	}
 	if err == nil {
@@ -144,9 +150,6 @@ type wireError struct {
 }
 
 func flatten(err error) *wireError {
-	if err == nil {
-		return nil
-	}
 	w := &wireError{}
 	if exec, ok := errors.AsType[*ExecError](err); ok {
 		w.Exec, err = &exec.Name, exec.Err
@@ -164,9 +167,6 @@ func flatten(err error) *wireError {
 }
 
 func (w *wireError) revive() error {
-	if w == nil {
-		return nil
-	}
 	err := &revivedError{text: w.Text}
 	err.causes = slices.DeleteFunc(sentinels(), func(sentinel error) bool { return !slices.Contains(w.Kinds, sentinel.Error()) })
 	if w.Errno != 0 {

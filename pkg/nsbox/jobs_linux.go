@@ -93,7 +93,7 @@ func (d *Detached) WaitJob(ctx context.Context, id string) (*Result, error) {
 		if !errors.Is(err, ErrClosed) {
 			return nil, err
 		}
-		time.Sleep(time.Millisecond)
+		time.Sleep(time.Millisecond) // the supervisor is on its way out
 	}
 }
 

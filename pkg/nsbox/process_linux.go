@@ -38,7 +38,7 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 		Dir:    s.resolve(c.Dir),
 		Files:  slices.Clone(relay.Child[:]),
 		Clocks: reexec.Clocks{Wall: limits.Timeout, CPU: limits.CPUTime},
-		Last:   c.open != nil,
+		Last:   c.open != nil && s.attached == nil,
 	}
 	for _, file := range c.ExtraFiles {
 		request.Files = append(request.Files, int(file.Fd()))

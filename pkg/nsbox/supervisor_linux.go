@@ -32,19 +32,21 @@ func init() {
 // sandbox, runs the main command and the jobs, hands init's sockets to clients,
 // and records the end. If it dies, init loses its lifeline and ends the rest.
 type supervisor struct {
-	detached *Detached
-	box      *Sandbox
-	main     *loggedCmd // nil if the sandbox only idles
-	began    time.Time
-	jobs     jobTable
-	idle     idleClock
+	detached    *Detached
+	box         *Sandbox
+	main        *loggedCmd // nil if the sandbox only idles
+	began       time.Time
+	description rawReply
+	jobs        jobTable
+	idle        idleClock
 
 	// stop takes a request to end the sandbox.
 	stop chan struct{}
 
-	// answering is shared by the requests in progress, and taken for good before
-	// the sandbox is freed. Later ones end with the process.
+	// answering is shared by the requests in progress. They finish before the
+	// sandbox is freed, and later ones find it closed.
 	answering sync.RWMutex
+	closed    bool
 
 	mu     sync.Mutex
 	record sandboxRecord
@@ -110,6 +112,9 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 		return err
 	}
 	if err := sv.keepFiles(); err != nil {
+		return err
+	}
+	if sv.description, err = sv.box.describeToClient(); err != nil {
 		return err
 	}
 	if o.Config.StartCmd != "" || len(o.Config.StartArgs) > 0 {
@@ -193,6 +198,8 @@ func resultOfKill() *Result {
 // finish saves and frees the dead sandbox and records its end.
 func (sv *supervisor) finish(result *Result, trouble error) error {
 	sv.answering.Lock()
+	sv.closed = true
+	sv.answering.Unlock()
 	trouble = errors.Join(trouble, sv.detached.keep().save(&sv.box.storage), sv.box.Close())
 	sv.mu.Lock()
 	defer sv.mu.Unlock()
@@ -226,6 +233,10 @@ func (sv *supervisor) serve(conn *launch.Conn) {
 	answer := func(perform func() (any, []*os.File, error)) {
 		sv.answering.RLock()
 		defer sv.answering.RUnlock()
+		if sv.closed {
+			sendReply(conn, nil, nil, ErrClosed)
+			return
+		}
 		reply, files, err := perform()
 		sendReply(conn, reply, files, err)
 	}
@@ -245,12 +256,12 @@ func (sv *supervisor) serve(conn *launch.Conn) {
 // that it returns are sent, and stay open.
 func (sv *supervisor) handle(present context.Context, op string, body []byte) (reply any, files []*os.File, err error) {
 	switch op {
-	case opConnect:
-		if string(body) == "true" {
+	case opConnect, opConnectPassive:
+		if op == opConnect {
 			context.AfterFunc(present, sv.idle.hold())
 		}
 		starts, calls := sv.box.client.Files()
-		return sv.box.attachment(), []*os.File{starts, calls}, nil
+		return sv.description, []*os.File{starts, calls}, nil
 	case opUsage:
 		reply, err = sv.box.Usage()
 	case opSignal:
