@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nsbox/nsbox/internal/record"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 	"github.com/nsbox/nsbox/pkg/runtimes"
 	"github.com/nsbox/nsbox/test/testnet"
@@ -136,6 +137,13 @@ func TestFetchTakesAnIDAPrefixOrAName(t *testing.T) {
 
 	_, err = nsbox.Fetch("twin")
 	assert.ErrorIs(t, err, nsbox.ErrAmbiguous)
+	assert.ErrorIs(t, nsbox.Exec(t.Context(), "twin", "true").Run(), nsbox.ErrAmbiguous)
+	for i := 0; ; i++ { // a name that only shares its tag with one in use
+		if name := strconv.Itoa(i) + "x"; record.NameTag(name) == record.NameTag(other.Name()) {
+			assert.ErrorIs(t, nsbox.Exec(t.Context(), name, "true").Run(), nsbox.ErrNotFound)
+			break
+		}
+	}
 	require.NoError(t, second.Kill(t.Context()))
 	assert.Equal(t, first.ID(), fetch("twin").ID(), "the live one")
 	require.NoError(t, first.Kill(t.Context()))
@@ -181,6 +189,13 @@ func TestExecGivesEachCommandItsOwnSettings(t *testing.T) {
 	require.Error(t, client.Wait())
 	eventually(t, "the command to end with its client", func() bool { return processesWith(doomed) == 0 })
 	assert.Equal(t, 1, processesWith(bystander))
+}
+
+func TestExecCannotLoosenTheSandboxsLimits(t *testing.T) {
+	ownRecords(t)
+	assert.Len(t, execScript(t, detach(t, "--max-output", "1K"), "yes", "--max-output", "unlimited").stdout, 1024)
+	assert.Contains(t, execScript(t, detach(t, "--cpu-time", "100ms"), "while :; do :; done", "--cpu-time", "1h").stderr, "cpu_time")
+	assert.Contains(t, execScript(t, detach(t, "--timeout", "100ms"), "sleep 600", "--timeout", "1h").stderr, "timeout")
 }
 
 func TestExecsRunSideBySide(t *testing.T) {
