@@ -44,7 +44,7 @@ func runMCP(ctx context.Context, args []string) error {
 	err = mcptools.NewServer(mcptools.Options{
 		Config:  new(box.Config()),
 		Timeout: cmp.Or(cfg.Limits.Timeout, timeout),
-		Use: func(call context.Context, _ *mcp.ServerSession, use func(context.Context, mcptools.Target) error) error {
+		Use: func(call context.Context, _ *mcp.CallToolRequest, use func(context.Context, mcptools.Target) error) error {
 			call, cancel := context.WithCancel(call)
 			defer cancel()
 			defer context.AfterFunc(ctx, cancel)()

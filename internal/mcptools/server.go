@@ -36,8 +36,8 @@ type Options struct {
 	// Timeout bounds a call if the sandbox has no bound. Zero means none.
 	Timeout time.Duration
 
-	// Use calls use with a session's sandbox.
-	Use func(ctx context.Context, session *mcp.ServerSession, use func(context.Context, Target) error) error
+	// Use calls use with the sandbox of a call.
+	Use func(ctx context.Context, request *mcp.CallToolRequest, use func(context.Context, Target) error) error
 }
 
 // NewServer returns a server with all the tools.
@@ -62,7 +62,7 @@ type toolbox struct {
 
 func add[In any](t *toolbox, tool *mcp.Tool, handle func(context.Context, Target, In) (*mcp.CallToolResult, error)) {
 	mcp.AddTool(t.server, tool, func(ctx context.Context, request *mcp.CallToolRequest, in In) (result *mcp.CallToolResult, _ any, err error) {
-		err = t.Use(ctx, request.Session, func(ctx context.Context, target Target) (err error) {
+		err = t.Use(ctx, request, func(ctx context.Context, target Target) (err error) {
 			result, err = handle(ctx, target, in)
 			return err
 		})

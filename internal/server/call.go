@@ -149,15 +149,21 @@ func (c *call) fail(failure *apiError) {
 
 // writeJSON sends the whole reply at once, so the client waits for no logging or teardown.
 func (c *call) writeJSON(status int, value any) {
+	var large output
+	if carrier, ok := value.(interface{ takeIfLarge() output }); ok {
+		large = carrier.takeIfLarge()
+	}
 	data, err := encodeLine(value)
 	if err != nil {
 		status = http.StatusInternalServerError
 		data, _ = encodeLine(errorReply{internal("encode the reply: %v", err)})
 	}
 	c.Header().Set("Content-Type", mediaJSON)
-	c.Header().Set("Content-Length", strconv.Itoa(len(data)))
+	if large.size() == 0 {
+		c.Header().Set("Content-Length", strconv.Itoa(len(data)))
+	}
 	c.WriteHeader(status)
-	_, _ = c.Write(data) // it fails only if the client has gone
+	large.writeWithin(c, data) // a write fails only if the client has gone
 	c.Flush()
 }
 
@@ -208,7 +214,7 @@ func (c *call) bodyLimit() int64 {
 	switch {
 	case c.route.rawBody == mediaBytes:
 		return c.server.MaxUpload
-	case c.route.load == work || c.route.rawBody != "":
+	case c.route.load == work:
 		return c.server.MaxBody
 	}
 	return small
@@ -244,8 +250,6 @@ func (b *body) Read(p []byte) (int, error) {
 	}
 	return n, err
 }
-
-func (b *body) Close() error { return nil }
 
 func (b *body) tooLarge() error {
 	return tooLarge("the body is above this route's limit of %d bytes", b.limit)

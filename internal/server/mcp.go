@@ -3,7 +3,10 @@
 package server
 
 import (
+	"bytes"
 	"context"
+	"crypto/rand"
+	"io"
 	"net/http"
 	"slices"
 	"sync"
@@ -29,6 +32,8 @@ type mcpEndpoints struct {
 	abort    context.CancelFunc
 	work     sync.WaitGroup
 
+	calls sync.Map // of mcpCall, by callHeader
+
 	mu      sync.Mutex
 	targets map[*mcp.ServerSession]*sessionTarget
 }
@@ -39,12 +44,16 @@ type sessionTarget struct {
 	mcptools.Target
 }
 
-type targetKey struct{}
+// callHeader leads from a tool call back to its HTTP request, which the SDK does
+// not pass on.
+const callHeader = "Nsbox-Call"
 
-// A boundTarget is the sandbox and the context of one HTTP request.
-type boundTarget struct {
-	mcptools.Target
-	request context.Context
+// An mcpCall is an open request. A tool call ends with it, as any run does.
+type mcpCall struct {
+	ctx context.Context
+
+	// target is nil where it is the session's.
+	target *mcptools.Target
 }
 
 func newMCPEndpoints(s *Server) *mcpEndpoints {
@@ -59,9 +68,9 @@ func newMCPEndpoints(s *Server) *mcpEndpoints {
 			MaxRequestBodyBytes:        -1,
 		})
 	}
-	m.sessions = mcptools.NewServer(mcptools.Options{Config: &s.Ceiling, Timeout: s.Timeout, Use: m.useSession})
+	m.sessions = mcptools.NewServer(mcptools.Options{Config: &s.Ceiling, Timeout: s.Timeout, Use: m.use})
 	m.sessionHandler = handler(m.sessions, false)
-	m.plainHandler = handler(mcptools.NewServer(mcptools.Options{Timeout: s.Timeout, Use: useBound}), true)
+	m.plainHandler = handler(mcptools.NewServer(mcptools.Options{Timeout: s.Timeout, Use: m.use}), true)
 	return m
 }
 
@@ -69,41 +78,47 @@ func (m *mcpEndpoints) serveSession(c *call, _ none) (written, error) {
 	if c.request.Header.Get("Mcp-Session-Id") == "" && len(slices.Collect(m.sessions.Sessions())) >= m.server.MaxSandboxes {
 		return written{}, busy("the limit of %d MCP sessions is reached", m.server.MaxSandboxes)
 	}
-	return c.handOver(c.ctx, m.sessionHandler)
+	return m.handOver(c, m.sessionHandler, nil)
 }
 
 func (m *mcpEndpoints) serveSandbox(c *call, box *nsbox.Sandbox, _ none) (written, error) {
 	runCell := func(ctx context.Context, cell python.Cell) (*python.Result, error) {
 		return c.sandbox.kernel.run(ctx, box, cell)
 	}
-	bound := boundTarget{mcptools.Target{Box: box, RunCell: runCell}, c.ctx}
-	return c.handOver(context.WithValue(c.ctx, targetKey{}, bound), m.plainHandler)
+	return m.handOver(c, m.plainHandler, &mcptools.Target{Box: box, RunCell: runCell})
 }
 
-func (c *call) handOver(ctx context.Context, handler http.Handler) (written, error) {
-	request := c.request.WithContext(ctx)
-	request.Body = c.body
+func (m *mcpEndpoints) handOver(c *call, handler http.Handler, target *mcptools.Target) (written, error) {
+	message, err := io.ReadAll(c.body)
+	if err != nil {
+		return written{}, err
+	}
+	if bytes.HasPrefix(bytes.TrimSpace(message), []byte("[")) { // it would pass the gate as one
+		return written{}, invalid("send one JSON-RPC message a request, not a batch")
+	}
+	id := rand.Text()
+	m.calls.Store(id, mcpCall{c.ctx, target})
+	defer m.calls.Delete(id)
+	request := c.request.Clone(c.ctx)
+	request.Header.Set(callHeader, id)
+	request.Body = io.NopCloser(bytes.NewReader(message))
 	handler.ServeHTTP(c, request)
 	c.WriteHeader(http.StatusOK)
 	return written{}, nil
 }
 
-func useBound(ctx context.Context, _ *mcp.ServerSession, use func(context.Context, mcptools.Target) error) error {
-	bound := ctx.Value(targetKey{}).(boundTarget)
-	ctx, stop := either(ctx, bound.request)
-	defer stop()
-	return use(ctx, bound.Target)
-}
-
-// useSession passes the gate, because in a session a tool call can outlast its request.
-func (m *mcpEndpoints) useSession(ctx context.Context, session *mcp.ServerSession, use func(context.Context, mcptools.Target) error) error {
-	ctx, stop := either(ctx, m.lifetime)
-	defer stop()
-	if err := m.server.gate.enter(ctx); err != nil {
-		return err
+func (m *mcpEndpoints) use(ctx context.Context, request *mcp.CallToolRequest, use func(context.Context, mcptools.Target) error) error {
+	stored, open := m.calls.Load(request.Extra.Header.Get(callHeader))
+	if !open {
+		return context.Canceled
 	}
-	defer m.server.gate.leave()
-	target, err := m.targetOf(session)
+	call := stored.(mcpCall)
+	ctx, stop := either(ctx, call.ctx)
+	defer stop()
+	if call.target != nil {
+		return use(ctx, *call.target)
+	}
+	target, err := m.targetOf(request.Session)
 	if err != nil {
 		return err
 	}

@@ -4,7 +4,9 @@ package server
 
 import (
 	"bytes"
+	"encoding/base64"
 	"io"
+	"slices"
 	"sync"
 	"unicode/utf8"
 )
@@ -27,6 +29,64 @@ func unlessText(data []byte) []byte {
 		return nil
 	}
 	return data
+}
+
+// piece is how much output is escaped at a time. JSON can make a byte six, so a
+// workload could otherwise make the server hold many times its output limit.
+const piece = 256 << 10
+
+func (o *output) size() int { return len(o.Stdout) + len(o.Stderr) }
+
+func (o *output) takeIfLarge() (taken output) {
+	if o.size() > piece {
+		taken, *o = *o, output{}
+	}
+	return taken
+}
+
+// writeWithin writes a reply from which o was taken, with o back in its place.
+func (o *output) writeWithin(w io.Writer, reply []byte) {
+	before, after, found := bytes.Cut(reply, []byte(`"stdout":"","stderr":""`))
+	if !found || o.size() == 0 {
+		_, _ = w.Write(reply)
+		return
+	}
+	_, _ = w.Write(before)
+	writeStream(w, "stdout", o.Stdout, o.StdoutBase64)
+	_, _ = io.WriteString(w, ",")
+	writeStream(w, "stderr", o.Stderr, o.StderrBase64)
+	_, _ = w.Write(after)
+}
+
+func writeStream(w io.Writer, name, text string, exact []byte) {
+	_, _ = io.WriteString(w, `"`+name+`":"`)
+	for text != "" {
+		size := len(text)
+		if size > piece {
+			size = wholeCharacters([]byte(text[:piece]))
+		}
+		quoted, _ := encodeLine(text[:size])
+		_, _ = w.Write(quoted[1 : len(quoted)-len("\"\n")])
+		text = text[size:]
+	}
+	if exact != nil {
+		_, _ = io.WriteString(w, `","`+name+`Base64":"`)
+		const group = 3 // bytes that base64 encodes without padding
+		for part := range slices.Chunk(exact, piece/group*group) {
+			_, _ = w.Write(base64.StdEncoding.AppendEncode(nil, part))
+		}
+	}
+	_, _ = io.WriteString(w, `"`)
+}
+
+// wholeCharacters returns the length of data without a last character that is incomplete.
+func wholeCharacters(data []byte) int {
+	for start := len(data) - 1; start >= 0 && start > len(data)-utf8.UTFMax; start-- {
+		if utf8.RuneStart(data[start]) && !utf8.FullRune(data[start:]) {
+			return start
+		}
+	}
+	return len(data)
 }
 
 // An event is one line of a stream.
@@ -116,15 +176,7 @@ func (w *eventWriter) Write(p []byte) (int, error) {
 	if len(w.partial) > 0 {
 		data = append(w.partial, p...)
 	}
-	whole := len(data)
-	for start := whole - 1; start >= 0 && start > len(data)-utf8.UTFMax; start-- {
-		if utf8.RuneStart(data[start]) {
-			if !utf8.FullRune(data[start:]) {
-				whole = start
-			}
-			break
-		}
-	}
+	whole := wholeCharacters(data)
 	w.send(data[:whole])
 	w.partial = bytes.Clone(data[whole:])
 	return len(p), nil

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nsbox/nsbox/internal/record"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -134,7 +135,10 @@ func (r *registry) find(id string) (*sandbox, error) {
 	if known != nil {
 		return known, nil
 	}
-	d, err := nsbox.Fetch(id)
+	d, err := (*nsbox.Detached)(nil), nsbox.ErrNotFound
+	if record.IsID(id, record.IDLength) {
+		d, err = nsbox.Fetch(id)
+	}
 	switch {
 	case err == nil && d.ID() == id && r.instance.owns(d):
 		return r.adopt(d), nil

@@ -162,8 +162,7 @@ func (s *Server) routes() []*route {
 		define("POST /v1/images/pull", "pullImage", operator, work, s.pullImage, "Pull an image from a registry"),
 		define("POST /v1/images/import", "importImage", operator, work, s.importImage, "Import an image archive").takes(mediaBytes),
 
-		// A tool call passes the gate by itself.
-		define("POST /mcp", "mcp", operator, control, s.mcp.serveSession, "MCP, with a sandbox for each session").
+		define("POST /mcp", "mcp", operator, work, s.mcp.serveSession, "MCP, with a sandbox for each session").
 			takes(mediaJSON).gives(ok, "text/event-stream", nil),
 		define("DELETE /mcp", "endMCPSession", operator, control, s.mcp.serveSession, "End an MCP session and its sandbox").
 			gives(http.StatusNoContent, "", nil),

@@ -127,10 +127,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	s.endWatching(errDraining)
 	// Commands that are killed at the deadline still get their replies out.
 	const lastWords = 5 * time.Second
-	defer time.AfterFunc(s.DrainTimeout, func() {
-		endRequests(errDraining)
-		s.mcp.abort()
-	}).Stop()
+	defer time.AfterFunc(s.DrainTimeout, func() { endRequests(errDraining) }).Stop()
 	deadline, cancel := context.WithTimeout(context.Background(), s.DrainTimeout+lastWords)
 	defer cancel()
 	if server.Shutdown(deadline) != nil {

@@ -5,6 +5,7 @@ package integration
 import (
 	"bufio"
 	"context"
+	"encoding/base64"
 	"encoding/json"
 	"io"
 	"strings"
@@ -43,6 +44,10 @@ func TestHTTPRun(t *testing.T) {
 	flood := run(fields{"command": []string{"yes"}})
 	assert.Equal(t, "output_limit", flood["reason"])
 	assert.Equal(t, 16<<20, len(flood["stdout"].(string)))
+	large := run(fields{"language": "python", "code": `import sys; print('数"' * 300_000); sys.stderr.buffer.write(b"\xff\0" * 300_001)`})
+	assert.True(t, large["stdout"] == strings.Repeat(`数"`, 300_000)+"\n" && large["stdoutBase64"] == nil)
+	assert.True(t, large["stderr"] == strings.Repeat("\ufffd\x00", 300_001))
+	assert.True(t, large["stderrBase64"] == base64.StdEncoding.EncodeToString([]byte(strings.Repeat("\xff\x00", 300_001))))
 	sparse := run(fields{"command": []string{"truncate", "-s", "1T", "big"}, "collect": []string{"big"}})
 	assert.Contains(t, sparse["files"].(fields)["big"].(fields)["error"], "limit")
 	assert.Positive(t, s.metric("nsbox_pool_hits_total"))

@@ -132,6 +132,8 @@ func TestMCPOverHTTP(t *testing.T) {
 	bound := s.as(token).mcp(box + "/mcp")
 	assert.Equal(t, "value:\n7\n", bound.text("python", fields{"code": "y"}))
 
+	s.call("POST "+box+"/mcp", ` [{"jsonrpc": "2.0", "id": 1, "method": "ping"}]`).fails(400, "invalid", "batch")
+
 	for _, c := range []toolClient{second, bound} {
 		marker := uniqueSleep()
 		ctx, cancel := context.WithCancel(t.Context())
