@@ -30,6 +30,7 @@ type Message interface{ code(*codec) }
 type codec struct {
 	decoding bool
 	data     []byte
+	copied   string // of data, which decoded strings share: a new process pays for each page
 	fds      []int
 	err      error
 }
@@ -52,7 +53,7 @@ func decode(m Message, data []byte, fds []int) error {
 	if data[1] != Version {
 		return ErrVersion
 	}
-	c := codec{decoding: true, data: data[2:], fds: fds}
+	c := codec{decoding: true, data: data[2:], copied: string(data), fds: fds}
 	m.code(&c)
 	if c.err == nil && len(c.data)+len(c.fds) > 0 {
 		return ErrMalformed
@@ -94,9 +95,12 @@ func (c *codec) length(n int) int {
 
 func list[T any](c *codec, values *[]T, each func(*codec, *T)) {
 	n := c.length(len(*values))
+	if c.decoding && n > 0 {
+		// Growing beyond this as we go keeps a false count from allocating much.
+		*values = make([]T, 0, min(n, 128))
+	}
 	for i := 0; i < n && c.err == nil; i++ {
 		if c.decoding {
-			// Growing as we go keeps a false count from allocating anything.
 			*values = append(*values, *new(T))
 		}
 		each(c, &(*values)[i])
@@ -121,7 +125,8 @@ func (c *codec) bools(values ...*bool) {
 func (c *codec) blob(value *string) {
 	n := c.length(len(*value))
 	if c.decoding {
-		*value, c.data = string(c.data[:n]), c.data[n:]
+		rest := c.copied[len(c.copied)-len(c.data):]
+		*value, c.data = rest[:n], c.data[n:]
 	} else {
 		c.data = append(c.data, *value...)
 	}

@@ -23,7 +23,7 @@
 //
 // # Threads
 //
-// The main thread loads the seccomp filter for itself and clones every command,
-// which inherits it. One goroutine reaps, and one watches the other sockets, so
+// One thread loads the seccomp filter for itself and clones every command, which
+// inherits it. Another reaps, and the main one watches the other sockets, so
 // neither waits for a command that is slow to start.
 package reexec

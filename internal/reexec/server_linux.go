@@ -17,6 +17,9 @@ type server struct {
 	epoll  int
 	layers mount.Layers
 
+	// entered holds commands back until the sandbox is complete.
+	entered sync.WaitGroup
+
 	// spawned wakes the reaper, which cannot wait while there is no child.
 	spawned chan struct{}
 
@@ -30,28 +33,20 @@ type server struct {
 	used     bool // a command has run before
 }
 
-func newServer(setup *Setup) (*server, error) {
-	s := &server{setup: setup, spawned: make(chan struct{}, 1), watched: map[int]func(){}}
-	var err error
-	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
-		return nil, failed("create epoll", "", err)
-	}
-	if err := s.prepare(setup); err != nil {
-		return nil, err
-	}
-	setup.Plan, setup.Filter = nil, nil
+// serve answers everything but requests for commands.
+func (s *server) serve() {
 	s.watch(lifelineFD, s.shutDown)
 	s.watch(callsFD, s.acceptCall)
-	go s.dispatch()
 	go s.reap()
-	return s, nil
+	s.dispatch()
 }
 
-// serve starts commands, on the thread that holds the filter.
-func (s *server) serve() {
+// acceptStarts starts commands, on the thread that holds the filter.
+func (s *server) acceptStarts() {
 	for {
 		var request Start
 		err := Receive(startsFD, &request)
+		s.entered.Wait()
 		if errors.Is(err, io.EOF) {
 			s.shutDown()
 		}

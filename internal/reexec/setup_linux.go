@@ -1,6 +1,7 @@
 package reexec
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 	"strings"
@@ -20,7 +21,7 @@ import (
 const Capabilities = 1<<unix.CAP_SYS_ADMIN |
 	1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_FOWNER |
 	1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETPCAP |
-	1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_SYS_RESOURCE | 1<<unix.CAP_SYS_PTRACE
+	1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_SYS_RESOURCE | 1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_NICE
 
 var sysctls = []string{
 	// Seccomp cannot read clone3's flags, so this is what stops nested namespaces.
@@ -33,13 +34,12 @@ var sysctls = []string{
 //
 //go:linkname run github.com/nsbox/nsbox/internal/reexec/early.runInit
 func run() {
-	// Threads that the runtime starts from now on do not inherit this one's filter.
-	runtime.LockOSThread()
 	var setup Setup
 	if err := Receive(lifelineFD, &setup); err != nil {
 		die("read the set-up", err)
 	}
-	s, err := newServer(&setup)
+	s := &server{setup: &setup, spawned: make(chan struct{}, 1), watched: map[int]func(){}}
+	err := s.prepare()
 	if Send(lifelineFD, replyTo(err)) != nil || err != nil {
 		unix.Exit(1)
 	}
@@ -76,7 +76,8 @@ func replyTo(err error, fds ...int) *Reply {
 }
 
 // prepare builds the sandbox around this process.
-func (s *server) prepare(setup *Setup) (err error) {
+func (s *server) prepare() (err error) {
+	setup := s.setup
 	// Before mounting, so that all that init creates belongs to the workload.
 	if err := becomeUser(setup); err != nil {
 		return failed("change to the sandbox's user", "", err)
@@ -88,14 +89,38 @@ func (s *server) prepare(setup *Setup) (err error) {
 	// After the change of user too, which signals every thread.
 	resetSignals()
 	unix.Umask(0o022)
-	if err := configureNamespaces(setup); err != nil {
+	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return failed("create epoll", "", err)
+	}
+	confined := make(chan error, 1)
+	s.entered.Add(1)
+	go s.spawn(confined)
+	root, err := mount.Build(setup.Plan)
+	// Before the pivot, because the other thread needs the old /proc.
+	if err := cmp.Or(<-confined, err); err != nil {
 		return err
 	}
-	serveEarlySockets()
-	if s.layers, err = mount.Enter(setup.Plan); err != nil {
-		return err
+	setup.Plan, setup.Filter = nil, nil
+	if s.layers, err = root.Enter(); err == nil {
+		s.entered.Done()
 	}
-	return confineThread(setup.Filter)
+	return err
+}
+
+// spawn sets the namespaces up while the root is built, and then starts
+// commands for ever, on a thread that holds what they must inherit.
+func (s *server) spawn(confined chan<- error) {
+	// Threads that the runtime starts from now on do not inherit this one's filter.
+	runtime.LockOSThread()
+	err := configureNamespaces(s.setup)
+	if err == nil {
+		serveEarlySockets()
+		err = confineThread(s.setup.Filter)
+	}
+	confined <- err
+	if err == nil {
+		s.acceptStarts()
+	}
 }
 
 func becomeUser(setup *Setup) error {
@@ -135,6 +160,9 @@ func configureNamespaces(setup *Setup) error {
 		return failed("mount", "/proc", err)
 	}
 	defer CloseAll(proc)
+	// The runtime's first thread is its monitor, which would wake every 20 µs for
+	// a process that has nothing to preempt. This only saves time, so may fail.
+	_ = writeFile(proc, "2/timerslack_ns", "2000000")
 	for _, sysctl := range append(sysctls, setup.Sysctls...) {
 		name, value, _ := strings.Cut(sysctl, "=")
 		if err := writeFile(proc, "sys/"+name, value); err != nil {

@@ -47,25 +47,34 @@ type builder struct {
 	layers Layers
 }
 
-// Enter builds the planned root and makes it the root of the calling process.
-// Nothing of the old one stays reachable. It closes every Tree in the plan.
-func Enter(plan rootfs.Plan) (Layers, error) {
+// A Root is built, and waits to be entered.
+type Root struct{ builder }
+
+// Build carries plan out, and closes every Tree in it.
+func Build(plan rootfs.Plan) (*Root, error) {
 	if len(plan) == 0 || plan[0].Target != "/" {
 		return nil, &Error{"mount", "/", unix.EINVAL}
 	}
-	b := builder{layers: Layers{}}
-	if err := b.mountRoot(plan); err != nil {
+	r := &Root{builder{layers: Layers{}}}
+	defer r.leave()
+	if err := r.mountRoot(plan); err != nil {
 		return nil, describe(plan[0], err)
 	}
 	for _, op := range plan[1:] {
-		if err := b.apply(op); err != nil {
+		if err := r.apply(op); err != nil {
 			return nil, describe(op, err)
 		}
 	}
-	if err := b.pivot(); err != nil {
+	return r, nil
+}
+
+// Enter makes r the root of the calling process. Nothing of the old one stays
+// reachable.
+func (r *Root) Enter() (Layers, error) {
+	if err := r.pivot(); err != nil {
 		return nil, &Error{"pivot into", "the new root", err}
 	}
-	return b.layers, nil
+	return r.layers, nil
 }
 
 func describe(op rootfs.Op, err error) error {
@@ -130,16 +139,7 @@ func (b *builder) apply(op rootfs.Op) error {
 	default:
 		b.seal = append(b.seal, source)
 	}
-	isDir, err := isDirectory(source)
-	if err != nil {
-		return err
-	}
-	target, err := b.mountPoint(op.Target, isDir)
-	if err != nil {
-		return err
-	}
-	defer closeFD(target)
-	return attach(source, target)
+	return b.mount(source, op.Target)
 }
 
 // cover mounts over something that the new root already has.
@@ -169,6 +169,7 @@ func (b *builder) cover(op rootfs.Op) error {
 		return err
 	}
 	defer closeFD(source)
+	b.leave()
 	return attach(source, target)
 }
 

@@ -11,10 +11,11 @@ import (
 )
 
 func (b *builder) mountOverlay(op rootfs.Op) error {
-	target, err := b.mountPoint(op.Target, true)
+	target, err := b.openDirectory(op.Target)
 	if err != nil {
 		return err
 	}
+	b.leave()
 	defer closeFD(target)
 	overlay, err := b.newOverlay(op, target, func(int, int) error { return nil })
 	if err != nil {
@@ -78,6 +79,7 @@ func (b *builder) newOverlay(op rootfs.Op, target int, prepare func(lower, upper
 // fails for directories that belong to someone else.
 func (b *builder) prefill(ops []rootfs.Op, lower, upper int) error {
 	layer := tree{root: upper, own: b.own}
+	defer layer.leave()
 	for i, op := range ops {
 		onAnotherMount := slices.ContainsFunc(ops[:i], func(earlier rootfs.Op) bool {
 			return earlier.Kind.Mounts() && rootfs.Within(op.Target, earlier.Target)
@@ -87,11 +89,9 @@ func (b *builder) prefill(ops []rootfs.Op, lower, upper int) error {
 		}
 		// A directory in the upper layer would hide a link in the lower.
 		parent := followLinks(lower, path.Dir(op.Target))
-		dir, err := layer.mountPoint(parent, true)
-		if err != nil {
+		if err := layer.enter(parent); err != nil {
 			return err
 		}
-		closeFD(dir)
 		if !op.Kind.Mounts() {
 			b.made = append(b.made, op.Target)
 			op.Target = path.Join(parent, path.Base(op.Target))

@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"cmp"
 	"errors"
 	"path"
 	"slices"
@@ -21,6 +22,15 @@ type tree struct {
 
 	// made holds the targets of content that is already in place.
 	made []string
+
+	// last is the parent of the latest entry. Plans list siblings together.
+	last directory
+}
+
+type directory struct {
+	name string
+	fd   int
+	own  bool
 }
 
 func (t *tree) adopt(fd int) error {
@@ -40,38 +50,76 @@ func (t *tree) open(name string) (int, error) {
 	}
 }
 
-// mountPoint opens name, which it creates if need be.
-func (t *tree) mountPoint(name string, isDir bool) (int, error) {
+// enter makes last the directory name, which it creates if need be.
+func (t *tree) enter(name string) error {
+	if t.last.name == name {
+		return nil
+	}
+	fd, err := t.openDirectory(name)
+	if err != nil {
+		return err
+	}
+	t.leave()
+	var stat unix.Stat_t
+	err = unix.Fstat(fd, &stat)
+	t.last = directory{name, fd, slices.Contains(t.own, stat.Dev)}
+	return err
+}
+
+func (t *tree) leave() {
+	if t.last.name != "" {
+		closeFD(t.last.fd)
+		t.last = directory{}
+	}
+}
+
+// openDirectory opens name, which it creates if need be.
+func (t *tree) openDirectory(name string) (int, error) {
 	fd, err := t.open(name)
 	if !errors.Is(err, unix.ENOENT) {
 		return fd, err
 	}
-	op := rootfs.Op{Kind: rootfs.File, Target: name, Mode: 0o644}
-	if isDir {
-		op = rootfs.Op{Kind: rootfs.Dir, Target: name, Mode: 0o755}
-	}
-	if err := t.create(op); err != nil {
+	if err := t.create(rootfs.Op{Kind: rootfs.Dir, Target: name, Mode: 0o755}); err != nil {
 		return -1, err
 	}
 	return t.open(name)
+}
+
+// mount attaches source at name, which it creates if need be.
+func (t *tree) mount(source int, name string) error {
+	isDir, err := isDirectory(source)
+	if err != nil {
+		return err
+	}
+	point := rootfs.Op{Kind: rootfs.File, Target: name, Mode: 0o644}
+	if isDir {
+		point.Kind, point.Mode = rootfs.Dir, 0o755
+	}
+	createErr := t.create(point)
+	if createErr == nil && !slices.Contains(t.made, name) {
+		return unix.MoveMount(source, "", t.last.fd, path.Base(name), unix.MOVE_MOUNT_F_EMPTY_PATH)
+	}
+	// What is there already may be a link, even to the directory that is open.
+	t.leave()
+	target, err := t.open(name)
+	if err != nil {
+		return cmp.Or(createErr, err)
+	}
+	defer closeFD(target)
+	return attach(source, target)
 }
 
 func (t *tree) create(op rootfs.Op) error {
 	if slices.Contains(t.made, op.Target) {
 		return nil
 	}
-	dir, err := t.mountPoint(path.Dir(op.Target), true)
-	if err != nil {
+	if err := t.enter(path.Dir(op.Target)); err != nil {
 		return err
 	}
-	defer closeFD(dir)
-	var stat unix.Stat_t
-	if err := unix.Fstat(dir, &stat); err != nil {
-		return err
-	}
-	if !slices.Contains(t.own, stat.Dev) {
+	if !t.last.own {
 		return errForeign
 	}
+	dir := t.last.fd
 	name := path.Base(op.Target)
 	switch {
 	case op.Kind == rootfs.Dir:
