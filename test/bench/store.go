@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -89,28 +90,38 @@ func benchStoreStarts(b *Bench, large, tree string) error {
 	viaGo := func(config nsbox.Config) func() error {
 		return func() error { return nsbox.Command(b.Context, config, "/bin/true").Run() }
 	}
-	added := func(name string, plain, run func() error) Case {
-		plainFirst := false
-		return Case{Name: name, Target: Target{AtMost: 1}, Measure: func() (float64, error) {
-			// Taking turns, so that neither always meets the other's teardown.
-			plainFirst = !plainFirst
-			first, second, sign := plain, run, 1.0
-			if !plainFirst {
-				first, second, sign = run, plain, -1
-			}
-			a, errFirst := (&Case{Run: first}).sample("ms", 0)
-			z, errSecond := (&Case{Run: second}).sample("ms", 0)
-			return sign * (z - a), errors.Join(errFirst, errSecond)
-		}}
+	// The first of each group is its plain start.
+	groups := [][]Case{{
+		{Name: "nsbox run", Run: viaCLI()},
+		{Name: "nsbox run --overlay, " + tree, Run: viaCLI("-w", large, "--overlay")},
+		{Name: "nsbox run --from, " + tree, Run: viaCLI("--from", "large")},
+		{Name: "nsbox run --image", Run: viaCLI("--image", "bench")},
+	}, {
+		{Name: "Go", Run: viaGo(nsbox.Config{})},
+		{Name: "Go, Overlay", Run: viaGo(nsbox.Config{ProjectDir: large, Overlay: true})},
+		{Name: "Go, From", Run: viaGo(nsbox.Config{From: "large"})},
+		{Name: "Go, Image", Run: viaGo(nsbox.Config{Image: "bench"})},
+	}}
+	samples := map[string][]float64{}
+	var cases []Case
+	for _, each := range slices.Concat(groups...) {
+		cases = append(cases, Case{Name: each.Name, Measure: func() (float64, error) {
+			value, err := each.sample("ms", 0)
+			samples[each.Name] = append(samples[each.Name], value)
+			return value, err
+		}})
 	}
-	return b.Compare(Comparison{Title: "Added to a plain start of /bin/true", Cases: []Case{
-		added("nsbox run --overlay, "+tree, viaCLI(), viaCLI("-w", large, "--overlay")),
-		added("nsbox run --from, "+tree, viaCLI(), viaCLI("--from", "large")),
-		added("nsbox run --image", viaCLI(), viaCLI("--image", "bench")),
-		added("Go, Overlay", viaGo(nsbox.Config{}), viaGo(nsbox.Config{ProjectDir: large, Overlay: true})),
-		added("Go, From", viaGo(nsbox.Config{}), viaGo(nsbox.Config{From: "large"})),
-		added("Go, Image", viaGo(nsbox.Config{}), viaGo(nsbox.Config{Image: "bench"})),
-	}})
+	if err := b.Compare(Comparison{Title: "/bin/true on stored files", Cases: cases}); err != nil {
+		return err
+	}
+	var added []Figure
+	for _, group := range groups {
+		plain := Percentile(samples[group[0].Name], 50)
+		for _, each := range group[1:] {
+			added = append(added, Figure{Name: each.Name, Value: Percentile(samples[each.Name], 50) - plain, Unit: "ms", Target: Target{AtMost: 1}})
+		}
+	}
+	return b.Figures("Added to a plain start", added...)
 }
 
 func benchReview(b *Bench, small, large, tree string) error {
