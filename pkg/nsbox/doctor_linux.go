@@ -143,7 +143,20 @@ func checkOverlay(e *examination) HostCheck {
 			Fix:    "as root, run: modprobe overlay",
 		}
 	}
-	return passed("--rootfs, --image and --overlay can mount one")
+	detail := "--rootfs, --image and --overlay can mount one"
+	if !tmpfsHasAttributes() {
+		detail += "; before Linux 6.6, directories that had files at the start cannot be removed in it"
+	}
+	return passed(detail)
+}
+
+func tmpfsHasAttributes() bool {
+	fd, err := unix.MemfdCreate("probe", unix.MFD_CLOEXEC)
+	if err != nil {
+		return true // No news.
+	}
+	defer unix.Close(fd)
+	return !errors.Is(unix.Fsetxattr(fd, "user.probe", nil, 0), unix.EOPNOTSUPP)
 }
 
 func checkStateDir(*examination) HostCheck {
