@@ -29,6 +29,7 @@ test: deps lint cross test-unit test-root test-user $(GUEST)
 test-long: export NSBOX_TEST_LONG = 1
 test-long: bin/test/debian test test-packages
 	KERNEL=6.1 test/run guest $(ARGS)
+	SYSTEMD=1 test/guest/run test/guest/systemd-server
 
 bin/test/debian: | deps
 	mkdir -p $(@D)
