@@ -244,7 +244,7 @@ func TestKillEndsASandboxWhoseSupervisorIsStuck(t *testing.T) {
 	assert.Contains(t, statusByCLI(t, id).Error, "supervisor")
 	cli(t, "kill", id).ok(t)
 	assert.Zero(t, processesWith(marker))
-	assert.Empty(t, cli(t, "restore").ok(t))
+	assert.Equal(t, id+" lost", cli(t, "restore").ok(t), "and not started")
 }
 
 func TestIdleExpiry(t *testing.T) {

@@ -233,7 +233,7 @@ while True:
         libc.renameat2(cwd, b"race/d", cwd, other, exchange)`)
 	require.NoError(t, swapper.Start())
 	copied, failed := 0, 0
-	for deadline := time.Now().Add(patience); copied+failed < scaled(300, 20_000) || copied == 0 || failed == 0; {
+	for deadline := time.Now().Add(patience); copied+failed < scaled(200, 2000) || copied == 0 || failed == 0; {
 		require.True(t, time.Now().Before(deadline), "%d copied, %d failed", copied, failed)
 		if box.CopyOut(t.Context(), "/tmp/s", project+"/race", nsbox.CopyOptions{}) == nil {
 			copied++

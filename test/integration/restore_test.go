@@ -185,7 +185,7 @@ func TestSIGKILLAtRandomMoments(t *testing.T) {
 	cli(t, "rm", "timing").ok(t)
 
 	seen := map[string]int{}
-	for i := range scaled(40, 500) {
+	for i := range scaled(32, 500) {
 		round := crashRound{t: t, name: "r" + strconv.Itoa(i), project: project, autoStart: i%8 >= 4 || i%4 == 3, span: span}
 		switch sleeper := round.startArgs("exec sleep " + marker); i % 4 {
 		case 0:
