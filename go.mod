@@ -2,6 +2,8 @@ module github.com/nsbox/nsbox
 
 go 1.26.0
 
+ignore node_modules
+
 require (
 	github.com/VictoriaMetrics/metrics v1.45.1
 	github.com/containerd/cgroups/v3 v3.1.3

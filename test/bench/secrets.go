@@ -3,7 +3,6 @@
 package main
 
 import (
-	"bufio"
 	"crypto/tls"
 	"encoding/pem"
 	"errors"
@@ -11,11 +10,8 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/nsbox/nsbox/test/testnet"
 )
@@ -98,43 +94,4 @@ func serveSecretHost(b *Bench, value string) (string, error) {
 	}
 	ca := filepath.Join(dir, "ca.pem")
 	return ca, os.WriteFile(ca, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o644)
-}
-
-// lineProbe starts a program that answers each line with a figure, and returns
-// a [Case.Measure] that asks it.
-func (b *Bench) lineProbe(args ...string) (func() (float64, error), error) {
-	cmd := exec.CommandContext(b.Context, args[0], args[1:]...)
-	cmd.Env, cmd.Stderr = commandEnv(), os.Stderr
-	input, err := cmd.StdinPipe()
-	if err != nil {
-		return nil, err
-	}
-	output, err := cmd.StdoutPipe()
-	if err != nil {
-		return nil, err
-	}
-	if err := cmd.Start(); err != nil {
-		return nil, err
-	}
-	b.Cleanup(func() { _, _ = input.Close(), cmd.Wait() })
-	lines := bufio.NewReader(output)
-	return func() (float64, error) {
-		if _, err := io.WriteString(input, "\n"); err != nil {
-			return 0, err
-		}
-		line, err := lines.ReadString('\n')
-		if err != nil {
-			return 0, err
-		}
-		return strconv.ParseFloat(strings.TrimSpace(line), 64)
-	}, nil
-}
-
-// difference returns a [Case.Measure] of how much a exceeds b.
-func difference(a, b func() (float64, error)) func() (float64, error) {
-	return func() (float64, error) {
-		first, errA := a()
-		second, errB := b()
-		return first - second, errors.Join(errA, errB)
-	}
 }

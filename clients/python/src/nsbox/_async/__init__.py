@@ -1,0 +1,1 @@
+"""The client itself. tools/make_sync.py derives the blocking one from the asyncio one."""

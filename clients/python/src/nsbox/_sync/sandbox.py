@@ -1,0 +1,145 @@
+# Generated from _async by tools/make_sync.py. Do not edit.
+"""A long-lived sandbox, and its background commands."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .. import _wire
+from .._errors import APIError
+from .._types import JSON, Cell, Change, Content, Output, Path, Result, Status, Stream
+from .files import Files
+from .transport import Transport
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# Each wait is shorter than a proxy's patience with a silent connection.
+_LONGEST_WAIT = 25.0
+
+
+class Job:
+    """Something that runs until it ends or is killed."""
+
+    def __init__(self, transport: Transport, token: str, parent: str, id: str) -> None:
+        self.id = id
+        self._transport, self._token, self._route = transport, token, f"{parent}/{_wire.segment(id)}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    def status(self) -> Status:
+        return Status.parse(self._call("GET", ""))
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Wait for the end. If `timeout` seconds pass first, the status is still `running`."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while (left := deadline - time.monotonic()) > 0.001:
+            status = Status.parse(self._call("POST", "/wait", {"timeout": round(min(left, _LONGEST_WAIT), 3)}))
+            if not status.running:
+                return status
+        return self.status()
+
+    def kill(self, signal: str | None = None) -> Status:
+        """End it, or only send a signal such as "SIGTERM"."""
+        return Status.parse(self._call("POST", "/kill", {"signal": signal}))
+
+    def logs(self, stream: Stream = "stdout") -> bytes:
+        """Return the output so far."""
+        return self._transport.fetch(self._token, "GET", _wire.query(f"{self._route}/logs", stream=stream))
+
+    def follow(self, stream: Stream = "stdout") -> Generator[bytes, None, None]:
+        """Yield the output, from its start to its end."""
+        target = _wire.query(f"{self._route}/logs", stream=stream, follow=True)
+        return self._transport.chunks(self._token, "GET", target)
+
+    def _call(self, method: str, suffix: str, body: JSON | None = None) -> JSON:
+        return self._transport.call(self._token, method, self._route + suffix, body)
+
+
+class Sandbox(Job):
+    """A sandbox whose files and processes last between calls. Leaving its `with` block removes it."""
+
+    def __init__(self, transport: Transport, token: str, status: JSON) -> None:
+        super().__init__(transport, token, "/v1/sandboxes", status["id"])
+        self.name: str = status.get("name", "")
+        self.token: str | None = status.get("token")
+        """Works for this sandbox alone. Only `start` learns it."""
+        self.files = Files(transport, token, f"{self._route}/files")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        """End the sandbox and delete its record, unless it is gone already."""
+        try:
+            self._call("DELETE", "")
+        except APIError as error:
+            if error.code != "not_found":
+                raise
+
+    def exec(
+        self,
+        command: _wire.Command | None = None,
+        *,
+        code: str | None = None,
+        language: str = "python",
+        args: Sequence[str] | None = None,
+        stdin: Content | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | None = None,
+        files: Mapping[str, Content] | None = None,
+        collect: Sequence[Path] | None = None,
+        on_output: Callable[[Output], object] | None = None,
+    ) -> Result:
+        """Run a program here, as the client's `run` does. A timeout ends the program and spares the sandbox."""
+        body = _wire.program(command, code, language, env, cwd, timeout, files)
+        body |= {"args": args, "stdin": stdin, "collect": collect}
+        return self._transport.run(self._token, f"{self._route}/exec", body, on_output)
+
+    def spawn(
+        self,
+        command: _wire.Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | None = None,
+    ) -> Job:
+        """Start a command in the background."""
+        body = _wire.program(command, None, "", env, cwd, timeout, None) | {"background": True}
+        return self._job(self._call("POST", "/exec", body))
+
+    def jobs(self) -> list[Job]:
+        return [self._job(status) for status in (self._call("GET", "/commands"))["commands"]]
+
+    def python(self, code: str, *, timeout: float | None = None) -> Cell:
+        """Run a cell of Python. Its variables last until the next."""
+        return Cell.parse(self._call("POST", "/python", {"code": code, "timeout": timeout}))
+
+    def reset_python(self) -> None:
+        self._call("DELETE", "/python")
+
+    def diff(self) -> list[Change]:
+        """List what a sandbox with an overlay has changed."""
+        return [Change.parse(change) for change in (self._call("GET", "/diff"))["changes"] or []]
+
+    def patch(self) -> bytes:
+        return self._transport.fetch(self._token, "GET", f"{self._route}/patch")
+
+    def commit(self, *, git: bool = False, force: bool = False) -> list[Change]:
+        """Apply the changes to the host, and return them. Those that were left out have `held` set."""
+        reply = self._call("POST", "/commit", {"git": git, "force": force})
+        return [Change.parse(change) for part in ("applied", "held") for change in reply.get(part) or []]
+
+    def snapshot(self, name: str) -> None:
+        """Keep the sandbox's files under a name, for the config key "from"."""
+        self._call("POST", "/snapshot", {"name": name})
+
+    def _job(self, status: JSON) -> Job:
+        return Job(self._transport, self._token, f"{self._route}/commands", status["id"])
