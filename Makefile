@@ -5,7 +5,7 @@ TAGS    := libseccomp,netgo,osusergo
 STATIC  := -tags $(TAGS) -ldflags '-s -w -linkmode external -extldflags -static'
 SCRIPTS  = $(shell grep -rlE '^\#!.*(/sh|bash| sh)$$' .ci scripts test $(wildcard packaging) --exclude-dir=node_modules)
 PYTHON   = $(shell git ls-files '*.py')
-TYPED    = $(shell git ls-files '*.py' | grep -vE '(^|/)(tests?|testdata)/|(^|/)test_')
+TYPED    = $(shell git ls-files '*.py' | grep -vE '(^|/)(tests?|testdata)/|(^|/)test_|^clients/')
 
 # Arguments for the integration tests, such as ARGS='-test.run Memory'.
 ARGS ?=
@@ -15,8 +15,13 @@ BIN := bin
 # A host that has cgroup v2 itself needs no guest.
 GUEST := $(if $(wildcard /sys/fs/cgroup/cgroup.controllers),,test-guest test-systemd)
 
+# The manifests are checked by a Kubernetes API server, which Debian does not have.
+MANIFESTS := $(if $(shell command -v micromamba || command -v kube-apiserver),test-manifests)
+
+NODE_MODULES := clients/node/node_modules
+
 .NOTPARALLEL:
-.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-packages lint cross bench dist clean
+.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-packages test-manifests lint cross bench dist clean
 
 build:
 	go build $(STATIC) -o $(BIN)/ ./cmd/...
@@ -24,7 +29,7 @@ build:
 deps:
 	scripts/install-deps
 
-test: deps lint cross test-unit test-root test-user $(GUEST)
+test: deps lint cross test-unit test-root test-user $(MANIFESTS) $(GUEST)
 
 test-long: export NSBOX_TEST_LONG = 1
 test-long: bin/test/debian test test-packages
@@ -39,7 +44,11 @@ test-unit:
 	go test -race -tags $(TAGS) -exec $(CURDIR)/test/offline -timeout 30m $$(go list -tags $(TAGS) ./... | grep -v /test/integration$$)
 	CGO_ENABLED=0 go test ./pkg/seccomp
 
-test-binaries: build
+$(NODE_MODULES): clients/node/package-lock.json
+	npm ci --prefix $(@D) --ignore-scripts --no-audit --no-fund
+	touch $@
+
+test-binaries: build $(NODE_MODULES)
 	go test -c $(STATIC) -o bin/test/ ./test/integration ./pkg/cgroup
 
 test-root test-user test-guest: test-%: test-binaries
@@ -51,12 +60,18 @@ test-systemd: build
 test-packages: dist
 	test/packages
 
-lint:
+test-manifests:
+	test/manifests
+
+lint: $(NODE_MODULES)
 	scripts/tool actionlint
 	scripts/tool golangci-lint run
 	shellcheck $(SCRIPTS)
 	$(if $(PYTHON),scripts/tool ruff check $(PYTHON))
 	for file in $(TYPED); do scripts/tool mypy --strict --ignore-missing-imports $$file || exit; done
+	scripts/tool mypy --strict clients/python/src clients/python/tools
+	python3 clients/python/tools/make_sync.py --check
+	npm run --silent --prefix clients/node lint
 
 # Nothing built here is run, so it is not optimised.
 cross:
