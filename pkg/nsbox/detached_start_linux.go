@@ -77,12 +77,11 @@ func prepareOrder(ctx context.Context, config Config) (*order, error) {
 		return nil, err
 	}
 	o := &order{Config: config}
-	for _, secret := range config.Secrets {
-		value := cmp.Or(secret.Value, os.Getenv(secret.Name))
-		if value == "" {
-			return nil, invalid("secret "+printable(secret.Name), "it has no value, and nsbox stores none; export it as a variable of that name")
+	for i, secret := range config.Secrets {
+		if secret, err = secret.resolve(i); err != nil {
+			return nil, err
 		}
-		o.Secrets = append(o.Secrets, []byte(value))
+		o.Secrets = append(o.Secrets, []byte(secret.Value))
 	}
 	state, err := statedir.Path()
 	if err != nil {

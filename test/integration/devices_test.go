@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -75,4 +76,6 @@ devices:
 	script := "echo /dev/nvidia*; nvidia-smi; " + fmt.Sprintf(readTwoBytes, "/dev/nvidia1")
 	assert.Equal(t, "/dev/nvidia1\nthe driver 00 00", runShell(t, script, "--gpu", "1").ok(t))
 	assert.Equal(t, "/dev/nvidia0 /dev/nvidia1", runShell(t, "echo /dev/nvidia*", "--gpu", "0,1").ok(t))
+	importImage(t, v1.Config{Env: []string{"PATH=/bin"}})
+	assert.Equal(t, "/dev/nvidia0\nthe driver", runShell(t, "echo /dev/nvidia*; nvidia-smi", "--gpu", "0", "--image", "small").ok(t))
 }

@@ -52,9 +52,10 @@ func TestSecretRefusals(t *testing.T) {
 		"give it one way":             {"--secret", "TOKEN", "--secret", "TOKEN@api.example.org"},
 		"remove the variable":         {"--secret", "TOKEN@api.example.org", "-e", "TOKEN"},
 	} {
-		o := runShell(t, "true", flags...)
-		o.refused(t, want)
-		assert.NotContains(t, o.stderr, secretValue)
+		for _, o := range []outcome{runShell(t, "true", flags...), cli(t, append([]string{"start"}, flags...)...)} {
+			o.refused(t, want)
+			assert.NotContains(t, o.stderr, secretValue)
+		}
 	}
 }
 
