@@ -4,6 +4,7 @@ package integration
 
 import (
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -35,11 +36,10 @@ func (s *apiServer) inBackground(route string, body any) func() apiReply {
 
 func TestHTTPOverloadGets429(t *testing.T) {
 	dir := t.TempDir()
-	s := startServer(t, "-w", dir, "--max-active", "1", "--max-queue", "1", "--queue-timeout", "500ms")
+	s := startServer(t, "-w", dir, "--max-active", "1", "--max-queue", "1", "--queue-timeout", "1m")
 	box, _ := s.sandbox(nil)
 	working := s.inBackground("POST /v1/run", script("until [ -e go ]; do sleep 0.01; done"))
 	eventually(t, "the first to run", func() bool { return s.metric("nsbox_requests_active") == 1 })
-	s.call("POST /v1/run", script("touch ran")).fails(429, "busy", "waited 500ms")
 
 	queued := s.inBackground("POST /v1/run", script("echo queued"))
 	eventually(t, "the second to wait", func() bool { return s.metric("nsbox_requests_queued") == 1 })
@@ -57,16 +57,41 @@ func TestHTTPOverloadGets429(t *testing.T) {
 	assert.Contains(t, []any{"killed", "lost"}, hog().ok()["reason"])
 }
 
+func TestHTTPBoundsWaitsAndTokens(t *testing.T) {
+	s := startServer(t, "--max-active", "1", "--queue-timeout", "100ms")
+	box, token := s.sandbox(fields{"startCmd": "sleep", "startArgs": []string{"600"}})
+	hog := s.inBackground("POST "+box+"/exec", script("sleep 600"))
+	eventually(t, "the hog to run", func() bool { return s.metric("nsbox_requests_active") == 1 })
+	s.call("POST /v1/run", script("true")).fails(429, "busy", "waited 100ms")
+
+	holder := s.as(token)
+	for range 32 {
+		response, err := holder.open(t.Context(), "GET "+box+"/logs?follow=true", nil)
+		require.NoError(t, err)
+		require.Equal(t, http.StatusOK, response.StatusCode)
+		defer response.Body.Close()
+	}
+	holder.call("GET "+box+"/logs", nil).fails(429, "busy", "32 requests")
+	s.call("GET "+box+"/logs", nil).ok()
+	holder.call("DELETE "+box, nil).ok()
+	hog()
+}
+
 func TestHTTPDrainEndsWhatOverruns(t *testing.T) {
 	s := startServer(t, "--drain-timeout", "200ms")
-	box, _ := s.sandbox(nil)
+	box, _ := s.sandbox(fields{"startCmd": "sleep", "startArgs": []string{"600"}})
 	marker := uniqueSleep()
 	waiting := s.inBackground("POST "+box+"/wait", nil)
+	following, err := s.open(t.Context(), "GET "+box+"/logs?follow=true", nil)
+	require.NoError(t, err)
+	defer following.Body.Close()
 	running := s.inBackground("POST /v1/run", script("echo begun; sleep "+marker+"; true"))
 	eventually(t, "the run to start", func() bool { return processesWith(marker) == 1 })
 	s.stop()
 	assert.Subset(t, running().ok(), fields{"reason": "killed", "stdout": "begun\n"})
 	waiting().fails(503, "draining", "stopping")
+	_, err = io.ReadAll(following.Body)
+	require.ErrorIs(t, err, io.ErrUnexpectedEOF, "a cut log must not look complete")
 	assert.Zero(t, processesWith(marker))
 }
 
