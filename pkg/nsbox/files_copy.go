@@ -11,7 +11,6 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"syscall"
@@ -280,20 +279,23 @@ func (c *copier) copyFile(name, target string, listed fs.FileInfo, flag int) err
 // copyContent stops at size, so a file that keeps growing does not keep it going.
 func (c *copier) copyContent(to, from *os.File, size int64) error {
 	const chunk = 8 << 20
-	var written int64
+	var written, end int64
 	for offset := int64(0); offset < size; {
 		if c.ctx.Err() != nil {
 			return context.Cause(c.ctx)
 		}
-		start, end := nextData(from, offset, size)
-		_, err := from.Seek(start, io.SeekStart)
-		if err == nil && start != written {
-			_, err = to.Seek(start, io.SeekStart)
+		start := offset
+		if offset == end { // once for each stretch, since finding its end takes a scan
+			start, end = nextData(from, offset, size)
+			_, err := from.Seek(start, io.SeekStart)
+			if err == nil && start != written {
+				_, err = to.Seek(start, io.SeekStart)
+			}
+			if err != nil {
+				return err
+			}
 		}
-		if err != nil {
-			return err
-		}
-		n, err := io.CopyN(to, from, min(end-start, chunk))
+		n, err := transfer(to, from, min(end-start, chunk))
 		c.advance(start + n - offset)
 		if offset = start + n; n > 0 {
 			written = offset
@@ -308,25 +310,6 @@ func (c *copier) copyContent(to, from *os.File, size int64) error {
 		return to.Truncate(size)
 	}
 	return nil
-}
-
-// nextData returns the first stretch from offset on that is not a hole.
-func nextData(file *os.File, offset, size int64) (start, end int64) {
-	const seekData, seekHole, smallFile = 3, 4, 64 << 10
-	if runtime.GOOS != "linux" || size <= smallFile {
-		return offset, size
-	}
-	start, err := file.Seek(offset, seekData)
-	if errors.Is(err, syscall.ENXIO) || start >= size {
-		return size, size
-	}
-	if err == nil {
-		end, err = file.Seek(start, seekHole)
-	}
-	if err != nil || end <= start {
-		return offset, size
-	}
-	return start, min(end, size)
 }
 
 func (c *copier) advance(bytes int64) {
