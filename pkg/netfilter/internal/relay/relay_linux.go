@@ -45,9 +45,9 @@ type Relay struct {
 	ctx    context.Context // ends when no new flow is wanted
 	cancel context.CancelFunc
 
-	raw       map[bool]*os.File // by whether it is for IPv4
-	listeners []net.Listener
-	datagrams []*kernel.Reader
+	raw4, raw6 *os.File // apart, since one family is in use while the other is attached
+	listeners  []net.Listener
+	datagrams  []*kernel.Reader
 
 	connections, wide, queries semaphore
 	pipes                      pipePool
@@ -77,7 +77,6 @@ func (s semaphore) release() { <-s }
 func New(router Router) *Relay {
 	r := &Relay{
 		router:      router,
-		raw:         map[bool]*os.File{},
 		connections: make(semaphore, MaxConnections),
 		wide:        make(semaphore, maxWide),
 		queries:     make(semaphore, maxQueries),
@@ -115,7 +114,7 @@ func (r *Relay) Attach(addr netip.Addr, fds []int) error {
 		unix.Bind(dgram, local),
 		unix.Listen(stream, MaxConnections),
 	)
-	r.raw[addr.Is4()] = os.NewFile(uintptr(raw), "raw socket")
+	*r.rawFor(addr) = os.NewFile(uintptr(raw), "raw socket")
 
 	reader, readErr := kernel.NewReader(dgram, r.readDatagram)
 	if readErr == nil {
@@ -146,9 +145,16 @@ func (r *Relay) serve(listener net.Listener, handle func(*net.TCPConn)) {
 	}()
 }
 
+func (r *Relay) rawFor(addr netip.Addr) **os.File {
+	if addr.Is4() {
+		return &r.raw4
+	}
+	return &r.raw6
+}
+
 // inject sends a packet into the sandbox's stack. Like any packet it may be lost.
 func (r *Relay) inject(p Packet, mark uint32) {
-	raw, err := r.raw[p.To.Addr().Is4()].SyscallConn()
+	raw, err := (*r.rawFor(p.To.Addr())).SyscallConn()
 	if err != nil {
 		return
 	}
@@ -196,7 +202,7 @@ func (r *Relay) Close() {
 	for _, listener := range r.listeners {
 		_ = listener.Close()
 	}
-	for _, file := range r.raw {
+	for _, file := range []*os.File{r.raw4, r.raw6} {
 		_ = file.Close()
 	}
 	r.mu.Lock()
