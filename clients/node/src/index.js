@@ -40,7 +40,7 @@ export class Client {
 
   /** @type {api.Client["request"]} */
   async request(method, route, body) {
-    if (!route.startsWith("/")) throw new TypeError("a route starts with /");
+    if (!/^[A-Z]+ \/[!-~]*$/.test(`${method} ${route}`)) throw new TypeError("bad request; quote the route as in a URL");
     return this.#transport.call(method, route, body);
   }
 

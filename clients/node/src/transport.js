@@ -1,49 +1,56 @@
-import { createReadStream } from "node:fs";
-import http from "node:http";
-import https from "node:https";
 import { setTimeout as sleep } from "node:timers/promises";
 
+import { Connection } from "./connection.js";
 import { NsboxError } from "./error.js";
 import { PrivateServer } from "./private.js";
 import { encode, parseOutput, parseResult } from "./wire.js";
 
 /** @import * as api from "./api.js" */
-/** @typedef {Uint8Array | {file: string, size: number}} Body */
+/** @import { Body } from "./connection.js" */
 
-const idleMs = 20_000;
+const maxIdle = 64;
+const maxIdleMs = 20_000;
 const maxPauseSeconds = 10;
+const noBody = new Uint8Array();
 
-/** HTTP on kept connections. */
+/** Requests on kept connections. */
 export class Transport {
-  #url;
   #flags;
+  #ca;
   #retries;
-  #agent;
-  #request;
+  #prefix = "";
+  #headers = "Host: localhost\r\n";
   #closed = false;
-  /** @type {Record<string, string>} */
-  #headers = {};
+  /** @type {string | URL | undefined} Undefined for a private server. */
+  #address;
   /** @type {PrivateServer | undefined} */
   #server;
+  /** @type {{connection: Connection, since: number}[]} */
+  #idle = [];
+  /** @type {Set<Connection>} */
+  #busy = new Set();
 
   /** @param {api.ClientOptions} options */
   constructor({ url = process.env.NSBOX_URL, token = process.env.NSBOX_TOKEN, flags = [], ca, retries = 3 }) {
-    if (url && flags.length) throw new TypeError("flags are for a private server, but a URL was given, or NSBOX_URL is set");
-    if (url && !/^(unix:.|https?:\/\/[^@/]+(\/|$))/i.test(url)) {
-      throw new TypeError("a server's URL is unix:PATH, http://HOST:PORT or https://HOST:PORT, with no credentials");
-    }
-    if (url && token?.trim()) this.#headers.authorization = `Bearer ${token.trim()}`;
-    const protocol = /^https/i.test(url ?? "") ? https : http;
-    this.#agent = new protocol.Agent({ keepAlive: true, timeout: idleMs, ca: ca && Buffer.from(ca) });
-    this.#request = protocol.request;
-    this.#url = url;
     this.#flags = flags;
+    this.#ca = ca;
     this.#retries = retries;
+    if (!url) return;
+    if (flags.length) throw new TypeError("flags are for a private server, but a URL was given, or NSBOX_URL is set");
+    this.#address = parseAddress(url);
+    if (typeof this.#address !== "string") {
+      this.#prefix = this.#address.pathname.replace(/\/+$/, "");
+      this.#headers = `Host: ${this.#address.host}\r\n`;
+    }
+    token = token?.trim() ?? "";
+    if (/[^ -~]/.test(token)) throw new TypeError("a token is one line of ASCII");
+    if (token) this.#headers += `Authorization: Bearer ${token}\r\n`;
   }
 
   async close() {
     this.#closed = true;
-    this.#agent.destroy();
+    for (const { connection } of this.#idle.splice(0)) connection.close();
+    for (const connection of this.#busy) connection.close(new Error("the client is closed"));
     await this.#server?.close();
   }
 
@@ -55,23 +62,9 @@ export class Transport {
 
   /** @type {(method: string, target: string, body?: Body, signal?: AbortSignal) => Promise<Buffer>} */
   async fetch(method, target, body, signal) {
-    return readAll(await this.#send(method, target, body, signal), signal);
-  }
-
-  /**
-   * @param {string} method
-   * @param {string} target
-   * @param {Body} [body]
-   * @param {AbortSignal} [signal]
-   * @returns {AsyncGenerator<Buffer>}
-   */
-  async *chunks(method, target, body, signal) {
-    const reply = await this.#send(method, target, body, signal);
-    try {
-      for await (const chunk of reply) yield chunk;
-    } catch (error) {
-      throw lost(error, signal);
-    }
+    const chunks = [];
+    for await (const chunk of this.chunks(method, target, body, signal)) chunks.push(chunk);
+    return Buffer.concat(chunks);
   }
 
   /** @type {(target: string, body: object, options: api.ExecOptions) => Promise<api.Result>} */
@@ -95,64 +88,77 @@ export class Transport {
   }
 
   /**
-   * Only a request that the server says it did not run is sent again.
-   * @type {(method: string, target: string, body?: Body, signal?: AbortSignal) => Promise<http.IncomingMessage>}
+   * Yields a reply's body. Only a request that the server says it did not run is sent again.
+   * @param {string} method
+   * @param {string} target
+   * @param {Body} body
+   * @param {AbortSignal} [signal]
+   * @returns {AsyncGenerator<Buffer>}
    */
-  async #send(method, target, body, signal) {
+  async *chunks(method, target, body = noBody, signal) {
     for (let retries = this.#retries; ; retries--) {
-      const reply = await this.#attempt(await this.#address(), method, target, body, signal);
-      const { statusCode = 0, socket } = reply;
-      if (statusCode < 300) return reply;
-      const error = refusal(statusCode, (await readAll(reply, signal)).toString());
-      if (error.code === "draining") socket.destroy(); // so that a balancer picks another server
+      const connection = this.#reuse() ?? (await this.#connect());
+      const abort = () => connection.close();
+      const failure = [];
+      let head;
+      let keep = false;
+      this.#busy.add(connection);
+      signal?.addEventListener("abort", abort);
+      try {
+        signal?.throwIfAborted();
+        connection.send(`${method} ${this.#prefix}${target} HTTP/1.1\r\n${this.#headers}`, body);
+        head = await connection.head();
+        for await (const chunk of connection.body(head)) {
+          if (head.status < 300) yield chunk;
+          else failure.push(chunk);
+        }
+        keep = head.status < 500 && head.headers.get("connection") !== "close";
+      } catch (error) {
+        signal?.throwIfAborted();
+        const { message, code } = /** @type {NodeJS.ErrnoException} */ (error);
+        throw new NsboxError(0, "transport", `lost the server: ${message || code}`, error);
+      } finally {
+        signal?.removeEventListener("abort", abort);
+        this.#release(connection, keep);
+      }
+      if (head.status < 300) return;
+      const error = refusal(head.status, Buffer.concat(failure).toString());
       if (!["busy", "draining"].includes(error.code) || retries <= 0) throw error;
-      const seconds = Math.min(Number(reply.headers["retry-after"] ?? 1) || 0, maxPauseSeconds);
+      const seconds = Math.min(Number(head.headers.get("retry-after") ?? 1) || 0, maxPauseSeconds);
       await sleep(seconds * 1000 * (1 + Math.random() / 2), undefined, { signal });
     }
   }
 
-  async #address() {
+  #reuse() {
+    for (let idle; (idle = this.#idle.pop()); idle.connection.close()) {
+      if (idle.connection.reusable && performance.now() - idle.since < maxIdleMs) return idle.connection;
+    }
+  }
+
+  async #connect() {
+    if (!this.#closed && !this.#address && !this.#server?.alive) this.#server = new PrivateServer(this.#flags);
+    const url = this.#closed ? undefined : await this.#server?.url;
     if (this.#closed) throw new NsboxError(0, "transport", "the client is closed");
-    if (this.#url) return this.#url;
-    if (!this.#server?.alive) this.#server = new PrivateServer(this.#flags);
-    return this.#server.url;
+    return new Connection(this.#address ?? parseAddress(String(url)), this.#ca);
   }
 
-  /** @type {(url: string, method: string, target: string, body?: Body, signal?: AbortSignal) => Promise<http.IncomingMessage>} */
-  #attempt(url, method, target, body = new Uint8Array(), signal) {
-    const headers = { ...this.#headers, "content-length": "file" in body ? body.size : body.length };
-    const options = { method, headers, signal, agent: this.#agent };
-    const request = /^unix:/i.test(url)
-      ? this.#request({ ...options, socketPath: url.replace(/^unix:(\/\/)?/i, ""), path: target })
-      : this.#request(url.replace(/\/+$/, "") + target, options);
-    return new Promise((resolve, reject) => {
-      request.on("response", resolve).on("error", (error) => reject(lost(error, signal)));
-      if (!("file" in body)) request.end(body);
-      else if (body.size === 0) request.end();
-      else {
-        const source = createReadStream(body.file, { end: body.size - 1 });
-        source.on("error", (error) => request.destroy(error)).pipe(request);
-        source.on("end", () => source.bytesRead < body.size && request.destroy(new Error("the file shrank")));
-        request.on("close", () => source.destroy());
-      }
-    });
+  /**
+   * Closing a connection ends its request's program.
+   * @type {(connection: Connection, keep: boolean) => void}
+   */
+  #release(connection, keep) {
+    this.#busy.delete(connection);
+    if (!keep || !connection.reusable || this.#idle.length === maxIdle) return connection.close();
+    connection.rest();
+    this.#idle.push({ connection, since: performance.now() });
   }
 }
 
-/** @type {(reply: http.IncomingMessage, signal?: AbortSignal) => Promise<Buffer>} */
-function readAll(reply, signal) {
-  return new Promise((resolve, reject) => {
-    /** @type {Buffer[]} */
-    const chunks = [];
-    reply.on("data", (chunk) => chunks.push(chunk));
-    reply.on("end", () => resolve(Buffer.concat(chunks))).on("error", (error) => reject(lost(error, signal)));
-  });
-}
-
-/** @type {(error: any, signal?: AbortSignal) => unknown} */
-function lost(error, signal) {
-  if (signal?.aborted) return signal.reason;
-  return new NsboxError(0, "transport", `lost the server: ${error.message || error.code}`, error);
+/** @type {(url: string) => string | URL} */
+function parseAddress(url) {
+  if (/^unix:./i.test(url)) return url.replace(/^unix:(\/\/)?/i, "");
+  if (/^https?:\/\/[^@/]+(\/|$)/i.test(url)) return new URL(url);
+  throw new TypeError("a server's URL is unix:PATH, http://HOST:PORT or https://HOST:PORT, with no credentials");
 }
 
 /** @type {(status: number, text: string) => NsboxError} */

@@ -25,11 +25,18 @@ test("bytes survive", async () => {
   assert.deepEqual([result.stdoutBytes, result.files, Object.keys(result.fileErrors)], [want, { out: want }, ["no"]]);
 });
 
+test("calls overlap, and large replies arrive whole", async () => {
+  const sizes = [0, 1, 5000, 70_000, 2_000_000];
+  const results = await Promise.all(sizes.map((size) => run(`yes | head -c ${size}`)));
+  assert.deepEqual(results.map(({ stdout }) => stdout.length), sizes);
+});
+
 test("a failure is a result, and a refusal an error", async () => {
   const { ok, reason, stdout } = await run("echo early; sleep 60", { timeoutMs: 300 });
   assert.deepEqual([ok, reason, stdout], [false, "timeout", "early\n"]);
   await assert.rejects(run(["no-such-program"]), (error) => error instanceof NsboxError && error.status === 422);
   await assert.rejects(start({ limitz: {} }), { code: "invalid", message: /limitz/ });
+  await assert.rejects(new Client().request("GET", "/healthz HTTP/1.1\r\nX: 1"), /bad request/);
   await assert.rejects(run("true", { timeout: 5 }), /timeoutMs/);
   await assert.rejects(fetch("../../healthz"), { code: "not_found" });
 });
