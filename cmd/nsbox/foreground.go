@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 
 	"github.com/spf13/pflag"
@@ -54,6 +55,10 @@ func (f *foreground) run(prepare func(context.Context) *nsbox.Cmd) error {
 		if err := writeResult(resultFile, cmd.Result); err != nil {
 			return fmt.Errorf("--result: %w", err)
 		}
+	}
+	// The command may well have failed because its output had nowhere to go.
+	if stream, failed := errors.AsType[*fs.PathError](err); failed && !readerLeft(err) && errors.As(err, new(*nsbox.ExitError)) {
+		return stream
 	}
 	if _, failed := errors.AsType[*nsbox.ExitError](err); failed || readerLeft(err) {
 		return exitStatus(cmd.Result.ExitCode)

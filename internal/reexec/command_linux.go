@@ -89,8 +89,14 @@ func (s *server) control(c *command, session int) {
 func (c *command) send(m Message) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// Two small messages always fit, and a client that left needs no answer.
-	_ = Send(c.session, m)
+	c.sendLocked(m)
+}
+
+func (c *command) sendLocked(m Message) {
+	// Two small messages always fit. Should one fail, the client must not wait for it.
+	if Send(c.session, m) != nil {
+		_ = unix.Shutdown(c.session, unix.SHUT_RDWR)
+	}
 }
 
 // arm starts the clocks. Without measure, the cgroup is new and its counters zero.
@@ -119,7 +125,7 @@ func (c *command) rearm(clocks Clocks) {
 	var spent unix.Timespec
 	_ = unix.ClockGettime(int32(^c.process.Pid()<<3|schedulerClock), &spent) // on failure, all its time counts
 	c.spent = time.Duration(spent.Nano())
-	_ = Send(c.session, &Reply{})
+	c.sendLocked(&Reply{})
 }
 
 // schedule sets the timer for the first moment at which a limit can be reached.

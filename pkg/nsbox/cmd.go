@@ -253,7 +253,7 @@ func (c *Cmd) Wait() error {
 	if result.Success() {
 		return cmp.Or(streamErr, closeErr)
 	}
-	failure := &ExitError{Result: result}
+	failure := &ExitError{Result: result, cause: streamErr}
 	if cancelled {
 		failure.cause = context.Cause(c.ctx)
 	}

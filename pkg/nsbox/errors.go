@@ -77,7 +77,8 @@ type ExitError struct {
 	// Stderr holds the command's, if [Cmd.Output] collected it.
 	Stderr []byte
 
-	// cause is the context's error, if that ended the command.
+	// cause is the context's error, if that ended the command, or else that of a
+	// stream which failed.
 	cause error
 }
 

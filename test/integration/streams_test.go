@@ -61,6 +61,7 @@ func TestStreamsEndQuietlyWhenTheReaderLeaves(t *testing.T) {
 
 func TestStreamsReportAFailedWrite(t *testing.T) {
 	hostShell(t, `$RUN echo lost >/dev/full`).refused(t, "no space")
+	hostShell(t, `$RUN yes >/dev/full`).refused(t, "no space")
 }
 
 func TestStreamsDoNotWaitForBackgroundProcesses(t *testing.T) {
