@@ -121,7 +121,7 @@ const permissions = unix.S_ISVTX | 0o777
 
 func resolve(name string, flags, mode int64) (int, error) {
 	how := &unix.OpenHow{Flags: uint64(flags) | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
-	if flags&unix.O_CREAT != 0 {
+	if flags&unix.O_CREAT != 0 || flags&unix.O_TMPFILE == unix.O_TMPFILE {
 		how.Mode = uint64(mode) & permissions
 	}
 	return unix.Openat2(unix.AT_FDCWD, name, how)
@@ -162,6 +162,7 @@ func openFile(name string, flags, mode int64) (int, error) {
 }
 
 func changeFile(call *Call) error {
+	defer CloseAll(call.FDs...)
 	if call.Op == Chmod || call.Op == Chtimes {
 		fd, err := openFile(call.Path, unix.O_PATH, 0)
 		if err != nil {
@@ -182,6 +183,8 @@ func changeFile(call *Call) error {
 			return unix.Symlinkat(call.Other, dir, name)
 		case Rename:
 			return inParent(call.Other, func(oldDir int, oldName string) error { return unix.Renameat(oldDir, oldName, dir, name) })
+		case Link:
+			return replaceWith(call.FDs, dir, call.Other, name)
 		case Remove:
 			if err := unix.Unlinkat(dir, name, 0); !errors.Is(err, unix.EISDIR) {
 				return err
@@ -190,6 +193,21 @@ func changeFile(call *Call) error {
 		}
 		return unix.ENOSYS
 	})
+}
+
+// replaceWith goes by way of draft, since a link cannot replace a file.
+func replaceWith(fds []int, dir int, draft, name string) error {
+	if len(fds) != 1 {
+		return unix.EBADF
+	}
+	if err := unix.Linkat(unix.AT_FDCWD, "/proc/self/fd/"+strconv.Itoa(fds[0]), dir, draft, unix.AT_SYMLINK_FOLLOW); err != nil {
+		return err
+	}
+	err := unix.Renameat(dir, draft, dir, name)
+	if err != nil {
+		_ = unix.Unlinkat(dir, draft, 0)
+	}
+	return err
 }
 
 func timespec(nanoseconds int64) unix.Timespec {

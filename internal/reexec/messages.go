@@ -190,6 +190,7 @@ const (
 	Discard           // whatever is written to FDs, until they close
 	Ping              // nothing
 	Layer             // replies with the directory that takes the writes to the mount at Path
+	Link              // the nameless file in FDs to Other, which is then renamed to Path
 )
 
 // KeepTime is the time that Chtimes leaves unchanged.

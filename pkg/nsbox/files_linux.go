@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 
@@ -39,6 +40,15 @@ func (s *Sandbox) openFile(name string, flag int, perm fs.FileMode) (*os.File, e
 		return nil, err
 	}
 	return os.NewFile(uintptr(fds[0]), name), nil
+}
+
+func (s *Sandbox) openNameless(dir string, perm fs.FileMode) (*os.File, error) {
+	return s.openFile(dir, os.O_RDWR|unix.O_TMPFILE, perm)
+}
+
+func (s *Sandbox) linkNameless(file *os.File, draft, name string) error {
+	defer runtime.KeepAlive(file)
+	return pathError("replace", name, s.changeFile(reexec.Call{Op: reexec.Link, Path: s.resolve(name), Other: draft, FDs: []int{int(file.Fd())}}))
 }
 
 func (s *Sandbox) stat(name string, follow bool) (fs.FileInfo, error) {

@@ -29,25 +29,35 @@ func (s *Sandbox) ReplaceFile(name string, content io.Reader, perm fs.FileMode) 
 		_ = file.Close()
 	}
 	dir, _ := path.Split(name)
-	draft := dir + ".nsbox-" + strconv.FormatUint(rand.Uint64(), 36)
-	file, err := s.OpenFile(draft, os.O_RDWR|os.O_CREATE|os.O_EXCL, perm)
-	if err != nil {
+	draft := ".nsbox-" + strconv.FormatUint(rand.Uint64(), 36)
+	// Without a name, the draft vanishes even if this process is killed.
+	file, err := s.openNameless(dir+".", perm)
+	publish := func() error { return s.linkNameless(file, draft, name) }
+	if errors.Is(err, errors.ErrUnsupported) {
+		file, err = s.openFile(dir+draft, os.O_RDWR|os.O_CREATE|os.O_EXCL, perm)
+		publish = func() error { return s.Rename(dir+draft, name) }
+		defer func() { _ = s.Remove(dir + draft) }()
+	}
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS) {
 		return s.writeInPlace(name, content, perm)
 	}
-	defer func() { _, _ = file.Close(), s.Remove(draft) }()
+	if err != nil {
+		return pathError("open", name, err)
+	}
+	defer func() { _ = file.Close() }()
 	if before != nil {
-		err = s.Chmod(draft, before.Mode())
+		err = file.Chmod(before.Mode().Perm())
 	}
 	if err == nil {
 		_, err = io.Copy(file, content)
 	}
 	if err == nil {
-		err = s.Rename(draft, name)
+		err = publish()
 	}
 	if errors.Is(err, syscall.EBUSY) { // the file is a volume
 		return s.writeInPlace(name, io.NewSectionReader(file, 0, 1<<62), perm)
 	}
-	if failure, ok := errors.AsType[*fs.PathError](err); ok && failure.Path == draft {
+	if failure, ok := errors.AsType[*fs.PathError](err); ok && failure.Path == file.Name() {
 		failure.Path = name
 	}
 	return err
