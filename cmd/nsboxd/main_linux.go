@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/pflag"
@@ -37,7 +38,7 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the process.
 	if err := dispatch(ctx, "nsbox", commands, os.Args[1:]); err != nil && !errors.Is(err, pflag.ErrHelp) {
-		fmt.Fprintln(os.Stderr, "nsbox:", err)
+		fmt.Fprintln(os.Stderr, "nsbox:", strings.ReplaceAll(err.Error(), "\n", "; "))
 		os.Exit(exitFailure)
 	}
 }

@@ -6,7 +6,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -25,19 +25,31 @@ func Caller() Identity { return Identity{os.Geteuid(), os.Getegid()} }
 type idRange struct{ first, outside, count int }
 
 // ownIDs are the uids and gids that exist in this process's user namespace.
-var ownIDs = sync.OnceValues(func() (uids, gids []idRange) {
-	return readIDMap("/proc/self/uid_map"), readIDMap("/proc/self/gid_map")
-})
+func ownIDs() (uids, gids []idRange, err error) {
+	if known := knownIDs.Load(); known != nil {
+		return known[0], known[1], nil
+	}
+	if uids, err = readIDMap("/proc/self/uid_map"); err == nil {
+		gids, err = readIDMap("/proc/self/gid_map")
+	}
+	if err != nil {
+		return nil, nil, &Error{Step: StepMapUser, Err: err}
+	}
+	knownIDs.Store(&[2][]idRange{uids, gids})
+	return uids, gids, nil
+}
 
-func readIDMap(path string) (ranges []idRange) {
-	data, _ := os.ReadFile(path)
+var knownIDs atomic.Pointer[[2][]idRange]
+
+func readIDMap(path string) (ranges []idRange, err error) {
+	data, err := os.ReadFile(path)
 	for fields := strings.Fields(string(data)); len(fields) >= 3; fields = fields[3:] {
 		first, _ := strconv.Atoi(fields[0])
 		outside, _ := strconv.Atoi(fields[1])
 		count, _ := strconv.Atoi(fields[2])
 		ranges = append(ranges, idRange{first, outside, count})
 	}
-	return ranges
+	return ranges, err
 }
 
 // Identity returns whom the workload runs as. That is the caller, but for root,
@@ -46,7 +58,10 @@ func (p *Init) Identity() (Identity, error) {
 	if os.Geteuid() != 0 {
 		return Caller(), nil
 	}
-	uids, gids := ownIDs()
+	uids, gids, err := ownIDs()
+	if err != nil {
+		return Identity{}, err
+	}
 	own := Identity{spareID(uids, p.Pid), spareID(gids, p.Pid)}
 	if own.UID > 0 && own.GID > 0 {
 		return own, nil
@@ -158,7 +173,10 @@ func swappingNamespace(a, b Identity) (int, error) {
 		return -1, &Error{Step: StepNamespaces, Err: failure.Errno}
 	}
 	defer reap(child.Pid())
-	uids, gids := ownIDs()
+	uids, gids, err := ownIDs()
+	if err != nil {
+		return -1, err
+	}
 	if err := writeIDMaps(child.Pid(), swapMap(uids, a.UID, b.UID), swapMap(gids, a.GID, b.GID)); err != nil {
 		return -1, err
 	}

@@ -2,13 +2,16 @@ package record
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // A Process names one process for good, where a pid alone may be reused.
@@ -23,27 +26,33 @@ type Process struct {
 }
 
 // Epoch names this boot of the machine and, in a container, this run of it.
-var Epoch = sync.OnceValue(func() string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	namespace, _ := os.Readlink("/proc/self/ns/pid")
-	return string(bytes.TrimSpace(boot)) + " " + namespace + " " + birth(1)
-})
+func Epoch() (string, error) {
+	boot, bootErr := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	namespace, namespaceErr := os.Readlink("/proc/self/ns/pid")
+	born, bornErr := birth(1)
+	return string(bytes.TrimSpace(boot)) + " " + namespace + " " + born, shortage.Only(errors.Join(bootErr, namespaceErr, bornErr))
+}
 
 // Identify describes a process that the caller knows to be running.
-func Identify(pid int) Process { return Process{Pid: pid, Born: birth(pid), Epoch: Epoch()} }
+func Identify(pid int) (Process, error) {
+	born, bornErr := birth(pid)
+	epoch, epochErr := Epoch()
+	return Process{Pid: pid, Born: born, Epoch: epoch}, cmp.Or(bornErr, epochErr)
+}
 
-func birth(pid int) string {
+// birth returns "" for a process that is gone or hidden.
+func birth(pid int) (string, error) {
 	const startTime = 19 // counted from the field after the name
-	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	stat, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > startTime {
-		return fields[startTime]
+		return fields[startTime], nil
 	}
-	return ""
+	return "", shortage.Only(err)
 }
 
 // End kills the process if it still exists, and waits until it has exited.
 func (p Process) End(ctx context.Context) error {
-	if p.Born == "" || p.Epoch != Epoch() {
+	if p.Born == "" {
 		return nil
 	}
 	fd, err := unix.PidfdOpen(p.Pid, 0)
@@ -55,8 +64,8 @@ func (p Process) End(ctx context.Context) error {
 	}
 	defer unix.Close(fd)
 	// Checked after the open, so the descriptor is that of the process checked.
-	if birth(p.Pid) != p.Born {
-		return nil
+	if now, err := Identify(p.Pid); err != nil || now != p {
+		return err
 	}
 	if err := unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0); err != nil && err != unix.ESRCH {
 		return os.NewSyscallError("kill", err)

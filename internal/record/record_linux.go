@@ -112,7 +112,10 @@ func (r Root) Create(name string) (Dir, *os.File, error) {
 		return "", nil, err
 	}
 	claim, err := dir.Claim()
-	return dir, claim, err
+	if err != nil {
+		return "", nil, errors.Join(err, dir.Remove())
+	}
+	return dir, claim, nil
 }
 
 func (r Root) lock(how int) (*os.File, error) {
@@ -211,6 +214,19 @@ type versioned[T any] struct {
 	Data    *T  `json:"data"`
 }
 
+const draftSuffix = ".new"
+
+// Reserve sets room aside for the next [Write] of an existing file, so that how
+// something ended can be recorded on a disk that has filled up since its start.
+func Reserve(path string) error {
+	const growth = 16 << 10
+	info, err := os.Stat(path)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path+draftSuffix, make([]byte, info.Size()+growth), 0o600)
+}
+
 // Write replaces a file atomically. With durable, it also survives a power cut.
 // Two writers of one path must not overlap.
 func Write[T any](path string, value *T, durable bool) error {
@@ -218,11 +234,15 @@ func Write[T any](path string, value *T, durable bool) error {
 	if err != nil {
 		return err
 	}
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	file, err := os.OpenFile(path+draftSuffix, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
-	if _, err = file.Write(append(data, '\n')); err == nil && durable {
+	size, err := file.Write(append(data, '\n'))
+	if err == nil { // only now, or the room that was reserved would be given away
+		err = file.Truncate(int64(size))
+	}
+	if err == nil && durable {
 		err = file.Sync()
 	}
 	if err = errors.Join(err, file.Close()); err == nil {

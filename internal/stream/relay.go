@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // Streams are the caller's ends. A nil one is /dev/null.
@@ -226,6 +228,9 @@ func (r *Relay) copyOutput(o output) {
 			r.open = append(r.open, o.from)
 			r.mu.Unlock()
 			return
+		}
+		if shortage.Is(err) {
+			r.fail(err)
 		}
 		// Closing makes the command's next write fail, as it would have failed directly.
 		if err != nil || !r.deliver(o.to, buffer[:n]) {

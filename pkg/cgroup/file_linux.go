@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // A dir is an open cgroup directory. Bare descriptors are used throughout,
@@ -71,7 +73,11 @@ func (d dir) access(name string, mode uint32) error {
 	return unix.Faccessat(d.fd, d.relative(name), mode, unix.AT_EACCESS)
 }
 
-func (d dir) has(name string) bool { return d.access(name, unix.F_OK) == nil }
+// has says yes in a shortage, so that no limit is left out for that.
+func (d dir) has(name string) bool {
+	err := d.access(name, unix.F_OK)
+	return err == nil || shortage.Is(err)
+}
 
 func (d dir) write(name, value string) error {
 	fd, err := d.open(name, unix.O_WRONLY)

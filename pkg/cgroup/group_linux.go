@@ -63,8 +63,8 @@ var dialects = [...]dialect{
 // caller's own cgroup is of no use, the group is empty and its methods do
 // nothing; if a parent that was named is of no use, that is an error.
 func (h *Host) New(limits Limits) (*Group, error) {
-	if h.misconfigured != nil {
-		return nil, h.misconfigured
+	if h.unusable != nil {
+		return nil, h.unusable
 	}
 	absent := Counter{FD: -1}
 	g := &Group{

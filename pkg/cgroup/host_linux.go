@@ -1,15 +1,19 @@
 package cgroup
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 
 	"github.com/containerd/cgroups/v3"
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 const mountRoot = "/sys/fs/cgroup"
@@ -27,8 +31,9 @@ type Host struct {
 	parentOf [featureCount]int
 	missing  [featureCount]error
 
-	// misconfigured is set if a parent was named and is of no use at all.
-	misconfigured error
+	// unusable is set if a parent was named and is of no use at all, or if a
+	// shortage kept us from seeing what it offers.
+	unusable error
 
 	controllers string // on v2, those that children get, as "+cpu +pids"
 	cpuset      string // on v1, the directory of the caller's own, if any
@@ -53,8 +58,9 @@ func Open(parent string) *Host {
 	defer hostsMu.Unlock()
 	h := hosts[parent]
 	if h == nil {
-		h = open(parent)
-		hosts[parent] = h
+		if h = open(parent); !shortage.Is(h.unusable) {
+			hosts[parent] = h
+		}
 	}
 	return h
 }
@@ -62,16 +68,18 @@ func Open(parent string) *Host {
 func open(parent string) *Host {
 	h := &Host{}
 	h.checkSwap = sync.OnceValue(h.probeSwap)
-	var err error
-	switch cgroups.Mode() {
-	case cgroups.Unified:
+	// Not cgroups.Mode, which remembers a failure for good.
+	var mounted unix.Statfs_t
+	err := unix.Statfs(mountRoot, &mounted)
+	switch {
+	case err != nil:
+		err = cmp.Or(shortage.Only(err), error(errNotMounted))
+	case mounted.Type == unix.CGROUP2_SUPER_MAGIC:
 		h.version = 2
 		err = h.openV2(parent)
-	case cgroups.Legacy, cgroups.Hybrid:
+	default:
 		h.version = 1
 		err = h.openV1(parent)
-	default:
-		err = errNotMounted
 	}
 	if err != nil {
 		for f := range h.missing {
@@ -79,9 +87,20 @@ func open(parent string) *Host {
 		}
 	}
 	if parent != "" && len(h.parents) == 0 {
-		h.misconfigured = fmt.Errorf("cgroup parent %q: %w", parent, h.missing[Memory])
+		h.unusable = fmt.Errorf("cgroup parent %q: %w", parent, h.missing[Memory])
+	}
+	if i := slices.IndexFunc(h.missing[:], shortage.Is); i >= 0 {
+		h.unusable = h.missing[i]
 	}
 	return h
+}
+
+// unsupported blames err on the host, unless it is a shortage.
+func unsupported(err error, fix string) error {
+	if shortage.Is(err) {
+		return err
+	}
+	return &UnsupportedError{Cause: err.Error(), Fix: fix}
 }
 
 var errNotMounted = &UnsupportedError{
@@ -138,7 +157,7 @@ func (h *Host) probeSwap() error {
 func ownCgroups() (v1 map[string]string, v2 string, err error) {
 	v1, v2, err = cgroups.ParseCgroupFileUnified("/proc/self/cgroup")
 	if err != nil {
-		return nil, "", &UnsupportedError{Cause: err.Error(), Fix: "mount /proc"}
+		return nil, "", unsupported(err, "mount /proc")
 	}
 	return v1, v2, nil
 }
@@ -174,8 +193,8 @@ type hierarchy struct {
 // findHierarchy describes the filesystem that is mounted at a path.
 func findHierarchy(mountpoint string) (hierarchy, error) {
 	var st unix.Stat_t
-	if unix.Stat(mountpoint, &st) != nil {
-		return hierarchy{}, errNotMounted
+	if err := unix.Stat(mountpoint, &st); err != nil {
+		return hierarchy{}, cmp.Or(shortage.Only(err), error(errNotMounted))
 	}
 	found := hierarchy{mountpoint: mountpoint, root: "/", device: st.Dev}
 	if st.Ino == 1 && inInitialNamespace() {
@@ -183,7 +202,7 @@ func findHierarchy(mountpoint string) (hierarchy, error) {
 	}
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
 	if err != nil {
-		return found, &UnsupportedError{Cause: err.Error(), Fix: "mount /proc"}
+		return found, unsupported(err, "mount /proc")
 	}
 	err = errNotMounted
 	for _, m := range mounts { // a later mount hides an earlier one
@@ -211,8 +230,8 @@ func (m hierarchy) dir(cgroup string) (dir, error) {
 // checkWritable explains why no group can be made in d, if that is so.
 func checkWritable(d dir, fixPermission string) error {
 	switch err := d.access(".", unix.W_OK); {
-	case err == nil:
-		return nil
+	case err == nil, shortage.Is(err):
+		return err
 	case errors.Is(err, unix.ENOENT):
 		return &UnsupportedError{Cause: d.path + " does not exist", Fix: "create it, or name another cgroup parent"}
 	case errors.Is(err, unix.EROFS):

@@ -3,6 +3,7 @@ package cgroup
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 const scopeTimeout = 5 * time.Second
@@ -34,11 +37,16 @@ func leaveSystemdUnit(mount hierarchy, own string) (string, error) {
 	uid := os.Geteuid()
 	kept := keptAncestor(own, uid)
 	for cgroup := own; cgroup != kept; cgroup = path.Dir(cgroup) {
-		if d, err := mount.dir(cgroup); err != nil || isLimited(d) {
+		if err := checkUnlimited(mount, cgroup); shortage.Is(err) {
+			return "", err
+		} else if err != nil {
 			return "", &UnsupportedError{Cause: "cgroup " + cgroup + " is not delegated, and a new scope would escape its limits", Fix: fix}
 		}
 	}
 	scope, err := enterScope(kept, uid)
+	if shortage.Is(err) {
+		return "", err
+	}
 	if err != nil {
 		if uid != 0 {
 			fix = fmt.Sprintf("install dbus-user-session, run \"loginctl enable-linger %d\", and set XDG_RUNTIME_DIR=/run/user/%[1]d", uid)
@@ -94,14 +102,20 @@ func keptAncestor(own string, uid int) string {
 	return kept
 }
 
-// isLimited ignores pids.max, which systemd sets on every unit, new scopes too.
-func isLimited(d dir) bool {
+// checkUnlimited ignores pids.max, which systemd sets on every unit, new scopes too.
+func checkUnlimited(mount hierarchy, cgroup string) error {
+	d, err := mount.dir(cgroup)
+	if err != nil {
+		return err
+	}
 	for _, file := range []string{"memory.max", "memory.high", "cpu.max"} {
-		if words, _ := d.words(file); len(words) > 0 && words[0] != "max" {
-			return true
+		if words, err := d.words(file); shortage.Is(err) {
+			return err
+		} else if len(words) > 0 && words[0] != "max" {
+			return errors.New(file + " is set")
 		}
 	}
-	return false
+	return nil
 }
 
 // enterScope has systemd move the caller into a new delegated scope, and returns

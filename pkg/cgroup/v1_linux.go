@@ -9,6 +9,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 var v1Controllers = [...]struct {
@@ -44,10 +46,11 @@ func (h *Host) openV1(parent string) error {
 		}
 		h.parentOf[c.feature] = slices.Index(devices, device)
 	}
-	if d, _, err := findV1("cpuset", own, ""); err == nil && d.has(cpusetFile) {
+	d, _, err := findV1("cpuset", own, "")
+	if err == nil && d.has(cpusetFile) {
 		h.cpuset = d.path
 	}
-	return nil
+	return shortage.Only(err)
 }
 
 func findV1(controller string, own map[string]string, parent string) (dir, uint64, error) {
@@ -55,6 +58,9 @@ func findV1(controller string, own map[string]string, parent string) (dir, uint6
 		return dir{}, 0, missingController(controller)
 	}
 	mount, err := findHierarchy(mountRoot + "/" + controller)
+	if shortage.Is(err) {
+		return dir{}, 0, err
+	}
 	if err != nil {
 		return dir{}, 0, &UnsupportedError{
 			Cause: "no cgroup filesystem is mounted at " + mountRoot + "/" + controller,
@@ -75,7 +81,7 @@ func (g *Group) prepareV1() error {
 	}
 	if memory, ok := g.dirOf(Memory); ok {
 		// A group inherits this setting, under which a hog would hang for ever.
-		if disabled, _ := g.read(source{Memory, "memory.oom_control", "oom_kill_disable", 1}); disabled != 0 {
+		if disabled, err := g.read(source{Memory, "memory.oom_control", "oom_kill_disable", 1}); disabled != 0 || err != nil {
 			return memory.write("memory.oom_control", "0")
 		}
 	}

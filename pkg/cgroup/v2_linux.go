@@ -11,11 +11,15 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // ownerLeaf is where a process moves itself to, so that its cgroup can give
 // controllers to children.
 const ownerLeaf = "nsbox-owner"
+
+const fixParent = "name an empty, delegated cgroup in NSBOX_CGROUP_PARENT"
 
 // The leaves of a group.
 const (
@@ -87,7 +91,10 @@ func checkReachable(mount hierarchy, own, target string) error {
 		ancestor = path.Dir(ancestor)
 	}
 	d, err := mount.dir(ancestor)
-	if err != nil || d.access("cgroup.procs", unix.W_OK) == nil {
+	if err != nil {
+		return err
+	}
+	if err := d.access("cgroup.procs", unix.W_OK); err == nil || shortage.Is(err) {
 		return err
 	}
 	return &UnsupportedError{
@@ -107,8 +114,11 @@ func isTrueRoot(d dir) bool { return !d.has("cgroup.type") }
 // enableControllers returns the controllers that d's children have, and if it
 // could not add all that d has itself, why not.
 func enableControllers(d dir, cgroup string) (enabled []string, why error) {
-	enabled, _ = d.words("cgroup.subtree_control")
-	available, _ := d.words("cgroup.controllers")
+	enabled, enabledErr := d.words("cgroup.subtree_control")
+	available, availableErr := d.words("cgroup.controllers")
+	if err := shortage.Only(errors.Join(enabledErr, availableErr)); err != nil {
+		return nil, err
+	}
 	var wanted []string
 	for _, c := range v2Controllers {
 		if slices.Contains(available, c.name) && !slices.Contains(enabled, c.name) {
@@ -127,7 +137,7 @@ func enableControllers(d dir, cgroup string) (enabled []string, why error) {
 	}
 	for _, name := range wanted {
 		if err := d.write("cgroup.subtree_control", "+"+name); err != nil {
-			why = &UnsupportedError{Cause: err.Error(), Fix: "name an empty, delegated cgroup in NSBOX_CGROUP_PARENT"}
+			why = unsupported(err, fixParent)
 			continue
 		}
 		enabled = append(enabled, name)
@@ -138,8 +148,8 @@ func enableControllers(d dir, cgroup string) (enabled []string, why error) {
 // vacate leaves d without processes, provided the caller is the only one there.
 func vacate(d dir, cgroup string) error {
 	pids, err := d.words("cgroup.procs")
-	if err == nil && len(pids) == 0 {
-		return nil
+	if err == nil && len(pids) == 0 || shortage.Is(err) {
+		return err
 	}
 	if !slices.Equal(pids, []string{strconv.Itoa(os.Getpid())}) {
 		return crowded(d, cgroup)
@@ -148,7 +158,7 @@ func vacate(d dir, cgroup string) error {
 		err = d.write(ownerLeaf+"/cgroup.procs", "0")
 	}
 	if err != nil {
-		return &UnsupportedError{Cause: err.Error(), Fix: "name an empty, delegated cgroup in NSBOX_CGROUP_PARENT"}
+		return unsupported(err, fixParent)
 	}
 	return nil
 }

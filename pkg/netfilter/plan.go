@@ -98,7 +98,10 @@ func NewPlan(cfg Config) (plan *Plan, err error) {
 		p.listens = append(p.listens, listen)
 	}
 	if !p.policy.Closed() {
-		p.servers, p.search = dns.System()
+		var err error
+		if p.servers, p.search, err = dns.System(); err != nil {
+			return nil, err
+		}
 	}
 	if cfg.DNS != "" {
 		server, err := policy.ParseResolver(cfg.DNS)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nsbox/nsbox/internal/record"
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // A sandboxRecord is what is stored about a detached sandbox. Only the holder
@@ -99,6 +100,9 @@ func (d *Detached) read() (r sandboxRecord, err error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return r, noSandbox(d.state().ID())
 	}
+	if shortage.Is(err) {
+		return r, err
+	}
 	if err != nil {
 		// One bad record must not hide the others, nor keep itself from being removed.
 		r = sandboxRecord{Status: Status{ID: d.state().ID(), State: StateUnknown, Error: err.Error()}}
@@ -154,7 +158,9 @@ func findSandboxes(matches func(id string) bool) ([]*Detached, error) {
 		if !matches(id) {
 			continue
 		}
-		if d, err := openSandbox(root, id); err == nil {
+		if d, err := openSandbox(root, id); shortage.Is(err) {
+			return nil, err
+		} else if err == nil {
 			found = append(found, d)
 		}
 	}
@@ -184,8 +190,8 @@ func Fetch(reference string) (*Detached, error) {
 		if err != nil {
 			return nil, err
 		}
-		if d, err := openSandbox(root, reference); err == nil {
-			return d, nil
+		if d, err := openSandbox(root, reference); err == nil || shortage.Is(err) {
+			return d, err
 		}
 	}
 	found, err := Query(reference)

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/internal/launch"
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // assignIdentity decides whom the workload runs as on the host, so that what it
@@ -32,12 +33,15 @@ func (s *Sandbox) assignIdentity(b *blueprint) error {
 // NFS, the workload runs as its owner instead, which is the identity returned.
 func (b *blueprint) mapShares(id launch.Identity) (launch.Identity, error) {
 	stuck, err := b.tryMapping(id)
-	if stuck != nil && stuck.owner.UID != 0 && stuck.owner.GID != 0 {
+	if stuck != nil && stuck.owner.UID != 0 && stuck.owner.GID != 0 && !shortage.Is(err) {
 		id = stuck.owner
 		stuck, err = b.tryMapping(id)
 	}
 	if stuck == nil {
 		return id, nil
+	}
+	if shortage.Is(err) {
+		return id, &SetupError{Step: "id-map the " + stuck.role, Path: stuck.Source, Err: err}
 	}
 	return id, &SetupError{
 		Step: "id-map the " + stuck.role,
@@ -58,13 +62,11 @@ func (b *blueprint) tryMapping(id launch.Identity) (*share, error) {
 		if err == nil {
 			share.Tree = tree
 		}
-		if share.owner == id || share.public {
-			continue
-		}
-		if err == nil {
+		needsMap := share.owner != id && !share.public
+		if err == nil && needsMap {
 			err = mapper.Map(tree, share.owner)
 		}
-		if err != nil && share.Writable {
+		if shortage.Is(err) || err != nil && needsMap && share.Writable {
 			return share, err
 		}
 	}

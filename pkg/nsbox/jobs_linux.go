@@ -170,6 +170,9 @@ func (j *runningJob) begin(d *Detached, job Job) error {
 		err = record.Write(dir+jobFile, &job, false)
 	}
 	if err == nil {
+		err = record.Reserve(dir + jobFile)
+	}
+	if err == nil {
 		err = j.openLogs(d.jobLog(job.ID))
 	}
 	if err == nil {

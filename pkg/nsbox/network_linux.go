@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/nsbox/nsbox/internal/shortage"
 	"github.com/nsbox/nsbox/pkg/netfilter"
 )
 
@@ -27,6 +28,9 @@ func (s *Sandbox) planNetwork(b *blueprint) error {
 		AllowList: n.AllowList, BlockList: n.BlockList, AllowListen: n.AllowListen,
 		DNS: n.DNS, Uplink: n.Uplink, Intercept: b.intercept,
 	})
+	if shortage.Is(err) {
+		return &SetupError{Step: "plan the network", Err: err}
+	}
 	if err != nil {
 		return fmt.Errorf("%w network: %w", ErrInvalid, err)
 	}

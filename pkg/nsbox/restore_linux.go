@@ -58,12 +58,12 @@ func (d *Detached) restore(ctx context.Context) (outcome Outcome, err error) {
 				return err
 			}
 		}
-		if d.known = *r; !r.wantsRestart() {
-			return nil
+		epoch, err := record.Epoch()
+		if d.known = *r; err != nil || !r.wantsRestart(epoch) {
+			return err
 		}
 		outcome = OutcomeStarted
-		err := d.restart(ctx)
-		if err != nil {
+		if err := d.restart(ctx); err != nil {
 			r.Error = "start again: " + err.Error()
 			d.known = *r
 			return errors.Join(err, d.store(r))
@@ -73,7 +73,7 @@ func (d *Detached) restore(ctx context.Context) (outcome Outcome, err error) {
 	return outcome, err
 }
 
-func (r *sandboxRecord) wantsRestart() bool {
+func (r *sandboxRecord) wantsRestart(epoch string) bool {
 	switch {
 	case !r.AutoStart, r.EndedBy == EndedByKill, r.EndedBy == EndedByIdle:
 		return false
@@ -81,7 +81,7 @@ func (r *sandboxRecord) wantsRestart() bool {
 		return true
 	}
 	// A host that goes down may end the command before it tells the supervisor.
-	return r.Supervisor.Epoch != record.Epoch()
+	return r.Supervisor.Epoch != epoch
 }
 
 func (d *Detached) restart(ctx context.Context) error {

@@ -1,6 +1,7 @@
 package nsbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -102,15 +103,25 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		s.noteCovered,
 	}
 	for _, step := range steps {
-		if err := step(b); err != nil {
+		if err := step(b); err != nil && s.init != nil && !s.init.Alive() {
+			return cmp.Or(s.awaitInit(ctx), publicError(err)) // its end is the likelier cause
+		} else if err != nil {
 			return publicError(err)
 		}
 	}
 	s.sweep()
-	if err := s.init.Ready(ctx); err != nil {
-		return publicError(err)
+	if err := s.awaitInit(ctx); err != nil {
+		return err
 	}
 	return s.network.await(ctx)
+}
+
+func (s *Sandbox) awaitInit(ctx context.Context) error {
+	err := s.init.Ready(ctx)
+	if errors.Is(err, launch.ErrGone) {
+		return &SetupError{Step: "start the sandbox", Err: errors.New("its init died")}
+	}
+	return publicError(err)
 }
 
 func (s *Sandbox) startInit(*blueprint) (err error) {
@@ -127,7 +138,7 @@ func (s *Sandbox) startInit(*blueprint) (err error) {
 	return err
 }
 
-func (s *Sandbox) sendSetup(b *blueprint) error {
+func (s *Sandbox) sendSetup(b *blueprint) (err error) {
 	defer s.group.Release()
 	for _, share := range b.shares {
 		if share.Target == "/" {
@@ -136,7 +147,9 @@ func (s *Sandbox) sendSetup(b *blueprint) error {
 			b.root.Extra = append(b.root.Extra, share.Op)
 		}
 	}
-	b.setup.Plan = rootfs.Compose(os.DirFS("/"), b.root)
+	if b.setup.Plan, err = rootfs.Compose(os.DirFS("/"), b.root); err != nil {
+		return &SetupError{Step: "plan the root", Err: err}
+	}
 	return s.init.Setup(&b.setup)
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/nsbox/nsbox/internal/launch"
 	"github.com/nsbox/nsbox/internal/reexec"
+	"github.com/nsbox/nsbox/internal/shortage"
 	"github.com/nsbox/nsbox/internal/statedir"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
@@ -136,15 +137,16 @@ func (s *share) inspect() (err error) {
 	case kind == unix.S_IFCHR || kind == unix.S_IFBLK:
 		return invalid("source", "it is a device; pass it with --device")
 	}
-	if socket := s.controlSocket(kind == unix.S_IFSOCK); socket != "" {
+	socket, err := s.controlSocket(kind == unix.S_IFSOCK)
+	if socket != "" {
 		return invalid("source", "it would expose "+printable(socket)+", which controls the host; name a narrower path")
 	}
-	return nil
+	return err
 }
 
-func (s *share) controlSocket(isSocket bool) string {
+func (s *share) controlSocket(isSocket bool) (string, error) {
 	if isSocket && slices.ContainsFunc(controlSockets, func(known string) bool { return path.Base(known) == path.Base(s.Source) }) {
-		return s.Source
+		return s.Source, nil
 	}
 	session := fmt.Sprintf("/run/user/%d/", os.Getuid())
 	own := []string{session + "bus", session + "systemd/private", session + "docker.sock", session + "podman/podman.sock"}
@@ -152,12 +154,17 @@ func (s *share) controlSocket(isSocket bool) string {
 		own = append(own, socket)
 	}
 	for _, socket := range slices.Concat(controlSockets, own, []string{s.Source + "/docker.sock"}) {
+		if !rootfs.Within(socket, s.Source) {
+			continue
+		}
 		var stat unix.Stat_t
-		if rootfs.Within(socket, s.Source) && unix.Lstat(socket, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFSOCK {
-			return socket
+		if err := unix.Lstat(socket, &stat); shortage.Is(err) {
+			return "", err
+		} else if err == nil && stat.Mode&unix.S_IFMT == unix.S_IFSOCK {
+			return socket, nil
 		}
 	}
-	return ""
+	return "", nil
 }
 
 // hideState covers the state directory where a share holds it, for it has the

@@ -127,8 +127,7 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 	// Recorded first: after a crash, a command that may have run must not look as if it had not.
 	r.State, r.Pid, r.Enforced = StateRunning, os.Getpid(), sv.box.Enforced()
 	r.Listening, r.Uplink = sv.box.Listening(), sv.box.Uplink()
-	r.Supervisor, r.Init = record.Identify(r.Pid), record.Identify(sv.box.init.Pid)
-	if err := sv.detached.store(r); err != nil {
+	if err := sv.recordStart(); err != nil {
 		return &SetupError{Step: "record the sandbox", Err: err}
 	}
 	sv.began = time.Now()
@@ -136,6 +135,20 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 		return sv.main.start()
 	}
 	return nil
+}
+
+func (sv *supervisor) recordStart() (err error) {
+	r := &sv.record
+	if r.Supervisor, err = record.Identify(r.Pid); err != nil {
+		return err
+	}
+	if r.Init, err = record.Identify(sv.box.init.Pid); err != nil {
+		return err
+	}
+	if err := sv.detached.store(r); err != nil {
+		return err
+	}
+	return record.Reserve(sv.detached.state().Path(record.File))
 }
 
 // blame notes why the sandbox is about to end. A kill outweighs other causes.

@@ -32,9 +32,9 @@ var (
 
 // Compose plans a root. It reads host, the host's own root, only to see which
 // system directories and public configuration exist.
-func Compose(host fs.FS, spec Spec) Plan {
+func Compose(host fs.FS, spec Spec) (plan Plan, err error) {
 	const usualOps = 80
-	plan := make(Plan, 0, usualOps+len(spec.Extra))
+	plan = make(Plan, 0, usualOps+len(spec.Extra))
 	if spec.Base != nil {
 		// A fresh /dev hides whatever nodes the base has.
 		plan = append(plan, *spec.Base, Op{Kind: Tmpfs, Target: "/dev", Mode: 0o755})
@@ -43,7 +43,9 @@ func Compose(host fs.FS, spec Spec) Plan {
 			Op{Kind: Dir, Target: "/run", Mode: 0o755},
 			Op{Kind: Symlink, Target: "/var/run", Data: "../run"},
 			Op{Kind: Symlink, Target: "/var/tmp", Data: "../tmp"})
-		plan = appendSystem(plan, host)
+		if plan, err = system.appendTo(plan, host, "."); err != nil {
+			return nil, err
+		}
 	}
 	plan = appendGeneratedEtc(plan, spec)
 	plan = appendKernel(plan)
@@ -63,7 +65,7 @@ func Compose(host fs.FS, spec Spec) Plan {
 	slices.SortStableFunc(plan[builtins:], func(a, b Op) int {
 		return strings.Count(a.Target, "/") - strings.Count(b.Target, "/")
 	})
-	return plan
+	return plan, nil
 }
 
 func (op Op) hides(other Op) bool { return op.Kind.Mounts() && Within(other.Target, op.Target) }

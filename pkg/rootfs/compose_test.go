@@ -26,11 +26,11 @@ func everything(Op) bool { return true }
 
 func TestComposeMirrorsMergedAndSplitUsr(t *testing.T) {
 	merged := fstest.MapFS{"usr/bin/sh": {}, "bin": link("usr/bin"), "etc/localtime": link("../usr/share/zoneinfo/UTC")}
-	assert.Subset(t, lines(Compose(merged, Spec{}), everything),
+	assert.Subset(t, lines(compose(t, merged, Spec{}), everything),
 		[]string{"bind /usr", "symlink /bin -> usr/bin", "symlink /etc/localtime -> ../usr/share/zoneinfo/UTC"})
 
 	split := fstest.MapFS{"usr/bin/env": {}, "bin/sh": {}, "etc/localtime": link("/var/db/zone")}
-	assert.Subset(t, lines(Compose(split, Spec{}), everything), []string{"bind /usr", "bind /bin", "bind /etc/localtime"})
+	assert.Subset(t, lines(compose(t, split, Spec{}), everything), []string{"bind /usr", "bind /bin", "bind /etc/localtime"})
 }
 
 func TestComposeTakesOnlyPublicConfiguration(t *testing.T) {
@@ -43,11 +43,11 @@ func TestComposeTakesOnlyPublicConfiguration(t *testing.T) {
 	}
 	fromEtc := func(op Op) bool { return Within(op.Source, "/etc") }
 	assert.ElementsMatch(t, []string{"bind /etc/ssl/certs", "bind /etc/maven/m2.conf", "bind /etc/java-17-openjdk", "bind /etc/pki/tls/certs"},
-		lines(Compose(host, Spec{}), fromEtc))
+		lines(compose(t, host, Spec{}), fromEtc))
 }
 
 func TestComposeOrdersExtrasAndDropsWhatTheyHide(t *testing.T) {
-	plan := lines(Compose(fstest.MapFS{}, Spec{Tmp: 5, Extra: []Op{
+	plan := lines(compose(t, fstest.MapFS{}, Spec{Tmp: 5, Extra: []Op{
 		{Kind: Bind, Target: "/data/inner", Source: "/b"},
 		{Kind: Bind, Target: "/data", Source: "/a"},
 		{Kind: Bind, Target: "/home", Source: "/c"},
@@ -60,7 +60,7 @@ func TestComposeOrdersExtrasAndDropsWhatTheyHide(t *testing.T) {
 }
 
 func TestComposeOnABaseShowsNoSystemDirectoryOfTheHost(t *testing.T) {
-	plan := Compose(fstest.MapFS{"usr/bin/sh": {}}, Spec{Base: &Op{Kind: Overlay, Target: "/", Source: "/base"}})
+	plan := compose(t, fstest.MapFS{"usr/bin/sh": {}}, Spec{Base: &Op{Kind: Overlay, Target: "/", Source: "/base"}})
 	assert.Equal(t, "overlay / from /base", plan[0].String())
 	assert.NotContains(t, lines(plan, everything), "bind /usr")
 }
@@ -68,4 +68,10 @@ func TestComposeOnABaseShowsNoSystemDirectoryOfTheHost(t *testing.T) {
 func TestWithinComparesWholeNames(t *testing.T) {
 	assert.True(t, Within("/a/b", "/a") && Within("/a", "/a") && Within("/a", "/"))
 	assert.False(t, Within("/ab", "/a") || Within("/", "/a"))
+}
+
+func compose(t *testing.T, host fstest.MapFS, spec Spec) Plan {
+	plan, err := Compose(host, spec)
+	assert.NoError(t, err)
+	return plan
 }

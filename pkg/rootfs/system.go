@@ -4,6 +4,8 @@ import (
 	"io/fs"
 	"path"
 	"strings"
+
+	"github.com/nsbox/nsbox/internal/shortage"
 )
 
 // A selection picks entries of one host directory: those named, those that
@@ -45,22 +47,30 @@ var system = selection{
 	},
 }
 
-func appendSystem(plan Plan, host fs.FS) Plan { return system.appendTo(plan, host, ".") }
-
-func (s selection) appendTo(plan Plan, host fs.FS, dir string) Plan {
+func (s selection) appendTo(plan Plan, host fs.FS, dir string) (Plan, error) {
 	// What cannot be listed is not public, and stays out.
-	entries, _ := fs.ReadDir(host, dir)
+	entries, err := fs.ReadDir(host, dir)
+	if shortage.Is(err) {
+		return nil, err
+	}
 	for _, entry := range entries {
 		if s.picks(entry.Name()) {
-			plan = append(plan, mirror(host, path.Join(dir, entry.Name()), entry.Type()))
+			op, err := mirror(host, path.Join(dir, entry.Name()), entry.Type())
+			if err != nil {
+				return nil, err
+			}
+			plan = append(plan, op)
 		}
 		for _, part := range s.parts {
-			if part.name == entry.Name() {
-				plan = part.appendTo(plan, host, path.Join(dir, part.name))
+			if part.name != entry.Name() {
+				continue
+			}
+			if plan, err = part.appendTo(plan, host, path.Join(dir, part.name)); err != nil {
+				return nil, err
 			}
 		}
 	}
-	return plan
+	return plan, nil
 }
 
 func (s selection) picks(name string) bool {
@@ -79,17 +89,20 @@ func (s selection) picks(name string) bool {
 
 // mirror shows a host entry at its own path. A link into /usr stays a link,
 // which is cheaper than a mount and tells programs the time zone's name.
-func mirror(host fs.FS, name string, mode fs.FileMode) Op {
+func mirror(host fs.FS, name string, mode fs.FileMode) (Op, error) {
 	target := "/" + name
 	if mode&fs.ModeSymlink != 0 {
 		link, err := fs.ReadLink(host, name)
+		if shortage.Is(err) {
+			return Op{}, err
+		}
 		resolved := link
 		if !path.IsAbs(link) {
 			resolved = path.Join(path.Dir(target), link)
 		}
 		if err == nil && Within(resolved, "/usr") {
-			return Op{Kind: Symlink, Target: target, Data: link}
+			return Op{Kind: Symlink, Target: target, Data: link}, nil
 		}
 	}
-	return Op{Kind: Bind, Target: target, Source: target, Optional: true}
+	return Op{Kind: Bind, Target: target, Source: target, Optional: true}, nil
 }

@@ -8,6 +8,7 @@ package unpack
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -67,7 +68,7 @@ type dirent struct {
 
 // Create makes the directory.
 func Create(dir string, limits Limits) (*Root, error) {
-	if err := errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)); err != nil {
+	if err := cmp.Or(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)); err != nil {
 		return nil, err
 	}
 	file, err := os.Open(dir)
