@@ -56,7 +56,8 @@ func Enter(t *testing.T) *World {
 	}
 	self, err := os.Executable()
 	require.NoError(t, err)
-	cmd := exec.CommandContext(t.Context(), self, "-test.run="+pattern, "-test.v", "-test.timeout=5m", fmt.Sprint("-test.short=", testing.Short()))
+	cmd := exec.CommandContext(t.Context(), self, "-test.run="+pattern, "-test.v", "-test.timeout="+flag.Lookup("test.timeout").Value.String(),
+		fmt.Sprint("-test.short=", testing.Short()))
 	Seal(cmd)
 	out, err := cmd.CombinedOutput()
 	// Indented, so that tools which read test output do not take it for ours.
