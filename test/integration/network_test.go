@@ -48,17 +48,21 @@ func TestNetworkRules(t *testing.T) {
 		world.DNS.Set(name, values)
 	}
 	eachUplink(t, func(t *testing.T, uplink string) {
-		for _, c := range []struct{ rules, open, refused string }{
-			{"", "", public + local + neither},
+		cases := []struct{ rules, open, refused string }{
 			{"internet -203.0.113.6", public + "api.example.org:80", local + neither + noServer + "203.0.113.6:80 example.org:80/udp"},
-			{"local", local + "nas:80", public + neither},
-			{"internet local -:81 -api.example.org:80/udp", local + "192.168.77.10:81 api.example.org:80", neither + "203.0.113.6:81 api.example.org:80/udp"},
 			{"+203.0.113.5:80/tcp +169.254.77.10:81", "203.0.113.5:80 169.254.77.10:81", local + neither + "203.0.113.5:81 203.0.113.5:80/udp 203.0.113.6:80"},
-			{"+host.nsbox.internal:80", "host.nsbox.internal:80 host.nsbox.internal:80/udp", public + local + "host.nsbox.internal:81"},
 			{"+*.example.org:80", "api.example.org:80 api.example.org:80/udp six.example.org:80 www.example.org:80",
 				"api.example.org:81 example.org:80 b.cdn.test:80 lan.example.org:80 self.example.org:80 near.example.org:80"},
+			{"", "", public + local + neither},
+			{"local", local + "nas:80", public + neither},
+			{"internet local -:81 -api.example.org:80/udp", local + "192.168.77.10:81 api.example.org:80", neither + "203.0.113.6:81 api.example.org:80/udp"},
+			{"+host.nsbox.internal:80", "host.nsbox.internal:80 host.nsbox.internal:80/udp", public + local + "host.nsbox.internal:81"},
 			{"internet -a.cdn.test", "example.org:80", "www.example.org:80"},
-		} {
+		}
+		if inGuest() {
+			cases = cases[:scaled(3, len(cases))]
+		}
+		for _, c := range cases {
 			t.Run(c.rules, func(t *testing.T) { expectReach(t, networkedBox(t, c.rules, uplink), c.open, c.refused) })
 		}
 	})
