@@ -80,6 +80,8 @@ func (p *Init) clone(cgroupDir int, files []int, path string) error {
 	}
 	child.Call("create a session for", unix.SYS_SETSID)
 	child.Files(files)
+	// Finding no cgroup, the Go runtime does not go on to parse every mount.
+	child.Try(unix.SYS_MOUNT, child.String("/dev/null"), child.String("/proc/self/cgroup"), 0, unix.MS_BIND)
 	// Init is not root in its namespace, so only ambient capabilities outlast exec.
 	child.Capabilities(reexec.Capabilities, reexec.Capabilities, reexec.Capabilities)
 	for capability := range uintptr(32) {

@@ -27,9 +27,11 @@ child:
 	MOVQ	48(R12), R9
 	SYSCALL
 	MOVQ	AX, 56(R12)
-	ADDQ	$64, R12
+	ADDQ	$72, R12
 	TESTQ	AX, AX
 	JGE	child
+	CMPQ	-8(R12), $0
+	JNE	child
 
 failed:
 	MOVQ	$127, DI

@@ -26,8 +26,10 @@ child:
 	MOVD	48(R9), R5
 	SVC
 	MOVD	R0, 56(R9)
-	ADD	$64, R9
+	ADD	$72, R9
 	TBZ	$63, R0, child
+	MOVD	-8(R9), R0
+	CBNZ	R0, child
 
 failed:
 	MOVD	$127, R0

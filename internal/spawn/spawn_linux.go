@@ -19,6 +19,9 @@ type step struct {
 	trap   uintptr
 	args   [6]uintptr
 	result int64
+
+	// optional, unless zero, lets the next step follow a failure.
+	optional uint64
 }
 
 // cloneArgs is the kernel's struct clone_args.
@@ -58,7 +61,7 @@ type Process struct {
 
 // New prepares a child that is cloned with these further flags.
 func New(flags uint64) *Process {
-	const usualSteps = 24
+	const usualSteps = 32
 	p := &Process{steps: make([]step, 0, usualSteps), names: make([]string, 0, usualSteps), pidfd: -1}
 	// Without handlers, no signal can run Go code on the shared stack.
 	p.args.flags = flags | unix.CLONE_VM | unix.CLONE_VFORK | unix.CLONE_CLEAR_SIGHAND | unix.CLONE_PARENT_SETTID
@@ -103,6 +106,12 @@ func (p *Process) Call(name string, trap uintptr, args ...uintptr) {
 	p.names = append(p.names, name)
 }
 
+// Try adds a system call whose failure does not matter.
+func (p *Process) Try(trap uintptr, args ...uintptr) {
+	p.Call("", trap, args...)
+	p.steps[len(p.steps)-1].optional = 1
+}
+
 // Files adds the steps that make fds the child's descriptors 0, 1, 2 and so on,
 // and close every other.
 func (p *Process) Files(fds []int) {
@@ -142,7 +151,7 @@ func (p *Process) Start() *Error {
 		return &Error{StepClone, syscall.Errno(-result)}
 	}
 	for i := range p.steps {
-		if result := p.steps[i].result; result < 0 {
+		if result := p.steps[i].result; result < 0 && p.steps[i].optional == 0 {
 			return &Error{p.names[i], syscall.Errno(-result)}
 		}
 	}

@@ -63,9 +63,6 @@ func (s *Sandbox) createGroup() (err error) {
 }
 
 func (s *Sandbox) applyLimits(b *blueprint) error {
-	if err := s.createGroup(); err != nil {
-		return err
-	}
 	b.setup.CgroupDir, b.setup.CgroupTasks = s.group.Entry()
 	counters := s.group.Counters()
 	b.setup.CPU = reexec.Counter(counters.CPU)

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -124,7 +126,7 @@ func (s *Sandbox) awaitInit(ctx context.Context) error {
 	return publicError(err)
 }
 
-func (s *Sandbox) startInit(*blueprint) (err error) {
+func (s *Sandbox) startInit(b *blueprint) (err error) {
 	cgroupDir := -1
 	if s.host.Version() == 2 { // init is born into it
 		if err := s.createGroup(); err != nil {
@@ -132,13 +134,39 @@ func (s *Sandbox) startInit(*blueprint) (err error) {
 		}
 		cgroupDir = s.group.InitFD()
 	}
+	// The kernel takes a while over the namespaces.
+	meanwhile := make(chan error, 1)
+	go func() {
+		meanwhile <- cmp.Or(s.createGroup(), planSystem(b))
+	}()
 	if s.init, err = launch.Start(cgroupDir); err == nil {
 		s.client = s.init.Client
 	}
-	return err
+	return cmp.Or(err, <-meanwhile)
 }
 
-func (s *Sandbox) sendSetup(b *blueprint) (err error) {
+var system struct {
+	sync.Mutex
+	ops  []rootfs.Op
+	read time.Time
+}
+
+// planSystem looks at the host's directories at most once a second.
+func planSystem(b *blueprint) error {
+	system.Lock()
+	defer system.Unlock()
+	if time.Since(system.read) > time.Second {
+		ops, err := rootfs.System(os.DirFS("/"))
+		if err != nil {
+			return &SetupError{Step: "plan the root", Err: err}
+		}
+		system.ops, system.read = ops, time.Now()
+	}
+	b.root.System = system.ops
+	return nil
+}
+
+func (s *Sandbox) sendSetup(b *blueprint) error {
 	defer s.group.Release()
 	for _, share := range b.shares {
 		if share.Target == "/" {
@@ -147,9 +175,7 @@ func (s *Sandbox) sendSetup(b *blueprint) (err error) {
 			b.root.Extra = append(b.root.Extra, share.Op)
 		}
 	}
-	if b.setup.Plan, err = rootfs.Compose(os.DirFS("/"), b.root); err != nil {
-		return &SetupError{Step: "plan the root", Err: err}
-	}
+	b.setup.Plan = rootfs.Compose(b.root)
 	return s.init.Setup(&b.setup)
 }
 

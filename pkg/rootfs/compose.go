@@ -1,16 +1,16 @@
 package rootfs
 
 import (
-	"io/fs"
 	"slices"
 	"strings"
 )
 
 // A Spec holds what differs from one root to the next.
 type Spec struct {
-	// Base is an Overlay at "/". If nil, the root shows the host's system
-	// directories.
-	Base *Op
+	// Base is an Overlay at "/". If nil, the root shows System, which is what
+	// the function of that name returned.
+	Base   *Op
+	System []Op
 
 	// Sizes in bytes of /tmp, /dev/shm and the home directory.
 	Tmp, Shm, Home int64
@@ -30,11 +30,10 @@ var (
 	maskedInProc = []string{"acpi", "cmdline", "interrupts", "kallsyms", "keys", "scsi"}
 )
 
-// Compose plans a root. It reads host, the host's own root, only to see which
-// system directories and public configuration exist.
-func Compose(host fs.FS, spec Spec) (plan Plan, err error) {
+// Compose plans a root.
+func Compose(spec Spec) Plan {
 	const usualOps = 80
-	plan = make(Plan, 0, usualOps+len(spec.Extra))
+	plan := make(Plan, 0, usualOps+len(spec.Extra))
 	if spec.Base != nil {
 		// A fresh /dev hides whatever nodes the base has.
 		plan = append(plan, *spec.Base, Op{Kind: Tmpfs, Target: "/dev", Mode: 0o755})
@@ -43,9 +42,7 @@ func Compose(host fs.FS, spec Spec) (plan Plan, err error) {
 			Op{Kind: Dir, Target: "/run", Mode: 0o755},
 			Op{Kind: Symlink, Target: "/var/run", Data: "../run"},
 			Op{Kind: Symlink, Target: "/var/tmp", Data: "../tmp"})
-		if plan, err = system.appendTo(plan, host, "."); err != nil {
-			return nil, err
-		}
+		plan = append(plan, spec.System...)
 	}
 	plan = appendGeneratedEtc(plan, spec)
 	plan = appendKernel(plan)
@@ -65,7 +62,7 @@ func Compose(host fs.FS, spec Spec) (plan Plan, err error) {
 	slices.SortStableFunc(plan[builtins:], func(a, b Op) int {
 		return strings.Count(a.Target, "/") - strings.Count(b.Target, "/")
 	})
-	return plan, nil
+	return plan
 }
 
 func (op Op) hides(other Op) bool { return op.Kind.Mounts() && Within(other.Target, op.Target) }

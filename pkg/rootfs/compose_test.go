@@ -71,7 +71,8 @@ func TestWithinComparesWholeNames(t *testing.T) {
 }
 
 func compose(t *testing.T, host fstest.MapFS, spec Spec) Plan {
-	plan, err := Compose(host, spec)
+	system, err := System(host)
 	assert.NoError(t, err)
-	return plan
+	spec.System = system
+	return Compose(spec)
 }

@@ -47,6 +47,10 @@ var system = selection{
 	},
 }
 
+// System returns what shows the system directories and public configuration
+// that exist in host, the host's own root.
+func System(host fs.FS) ([]Op, error) { return system.appendTo(nil, host, ".") }
+
 func (s selection) appendTo(plan Plan, host fs.FS, dir string) (Plan, error) {
 	// What cannot be listed is not public, and stays out.
 	entries, err := fs.ReadDir(host, dir)
