@@ -1,6 +1,7 @@
 package uplink
 
 import (
+	"errors"
 	"io"
 	"os"
 	"strconv"
@@ -15,18 +16,22 @@ type socketList struct {
 	counts, table *os.File
 }
 
-func openSocketLists(pid int) (lists []socketList) {
+func openSocketLists(pid int) (lists []socketList, err error) {
 	dir := "/proc/" + strconv.Itoa(pid) + "/net/"
 	for _, family := range []string{"", "6"} {
 		counts, countsErr := os.Open(dir + "sockstat" + family)
 		table, tableErr := os.Open(dir + "tcp" + family)
-		if list := (socketList{counts, table}); countsErr == nil && tableErr == nil {
-			lists = append(lists, list)
-		} else {
+		list := socketList{counts, table}
+		if err := errors.Join(countsErr, tableErr); err != nil {
 			list.close()
+			if family == "6" && errors.Is(err, os.ErrNotExist) { // a kernel without IPv6
+				break
+			}
+			return lists, err
 		}
+		lists = append(lists, list)
 	}
-	return lists
+	return lists, nil
 }
 
 func (l socketList) close() { _, _ = l.counts.Close(), l.table.Close() }

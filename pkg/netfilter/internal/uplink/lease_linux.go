@@ -93,7 +93,10 @@ func takeLease(s *Survey) (*lease, error) {
 		// A reloaded firewall takes the table with it. Should putting it back
 		// fail, sandboxes lose their way out; their policy is not in it.
 		l.watcher, err = kernel.Watch(unix.NETLINK_NETFILTER, 1<<(unix.NFNLGRP_NFTABLES-1), func() {
-			_ = l.changing(func() error { return l.ensureTable(l.recorded()) })
+			_ = l.changing(func() error {
+				guarded, err := l.recorded()
+				return errors.Join(err, l.ensureTable(guarded))
+			})
 		})
 	}
 	if err != nil {
@@ -106,18 +109,13 @@ func takeLease(s *Survey) (*lease, error) {
 // forward makes the host forward for sandboxes. Where it forwards nothing yet,
 // each link is recorded and guarded before its own setting is turned on.
 func (l *lease) forward(s *Survey) error {
-	guarded := l.recorded()
-	var off []string
-	if !enabled("ipv4/ip_forward") {
-		links, err := net.Interfaces()
-		if err != nil {
-			return err
-		}
-		for _, link := range links {
-			if slices.Contains(s.links, link.Index) && !enabled("ipv4/conf/"+link.Name+"/forwarding") {
-				off = append(off, link.Name)
-			}
-		}
+	guarded, err := l.recorded()
+	if err != nil {
+		return err
+	}
+	off, err := notForwarding(s.links)
+	if err != nil {
+		return err
 	}
 	if off != nil || guarded == nil {
 		guarded = slices.Compact(slices.Sorted(slices.Values(append(guarded, off...))))
@@ -129,7 +127,7 @@ func (l *lease) forward(s *Survey) error {
 			return err
 		}
 	}
-	err := l.ensureTable(guarded)
+	err = l.ensureTable(guarded)
 	for _, name := range off {
 		if err == nil {
 			err = setForwarding(name, true)
@@ -138,17 +136,39 @@ func (l *lease) forward(s *Survey) error {
 	return err
 }
 
+func notForwarding(indexes []int) (names []string, err error) {
+	if all, err := setting("ipv4/ip_forward"); all || err != nil {
+		return nil, err
+	}
+	links, err := net.Interfaces()
+	for _, link := range links {
+		if slices.Contains(indexes, link.Index) {
+			on, readErr := setting(forwardingOf(link.Name))
+			if err = errors.Join(err, readErr); !on {
+				names = append(names, link.Name)
+			}
+		}
+	}
+	return names, err
+}
+
 // recordPath names a file that exists while there may be something to undo.
 func recordPath(cookie uint64) string { return fmt.Sprintf("%s/veth-%d", runDir, cookie) }
 
 // recorded lists the links on which nsbox turned forwarding on. It is nil only
 // if there is no record.
-func (l *lease) recorded() []string {
-	data, _ := os.ReadFile(recordPath(l.cookie))
-	if words := strings.Fields(string(data)); len(words) > 0 && words[0] == recordVersion {
-		return words[1:]
+func (l *lease) recorded() ([]string, error) {
+	data, err := os.ReadFile(recordPath(l.cookie))
+	switch words := strings.Fields(string(data)); {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case len(words) == 0 || words[0] != recordVersion:
+		return nil, fmt.Errorf("%s is from another version of nsbox", recordPath(l.cookie))
+	default:
+		return words[1:], nil
 	}
-	return nil
 }
 
 func (l *lease) ensureTable(guarded []string) error {
@@ -193,12 +213,18 @@ func (l *lease) release() {
 }
 
 func (l *lease) undo() error {
-	// If someone has since turned on all forwarding, it is theirs.
-	for _, name := range l.recorded() {
-		if !enabled("ipv4/ip_forward") {
-			if err := setForwarding(name, false); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err // the guard must stay
-			}
+	names, err := l.recorded()
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		// If someone has since turned on all forwarding, it is theirs.
+		all, err := setting("ipv4/ip_forward")
+		if err == nil && !all {
+			err = setForwarding(name, false)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err // the guard must stay
 		}
 	}
 	var batch kernel.Batch
@@ -218,50 +244,4 @@ func Sweep() {
 	if l, err := openLease(); err == nil {
 		l.release()
 	}
-}
-
-func enabled(setting string) bool {
-	value, err := os.ReadFile("/proc/sys/net/" + setting)
-	return err == nil && string(value) != "0\n"
-}
-
-func setForwarding(link string, on bool) error {
-	setting := "ipv4/conf/" + link + "/forwarding"
-	if enabled(setting) == on {
-		return nil
-	}
-	return os.WriteFile("/proc/sys/net/"+setting, map[bool][]byte{true: {'1'}, false: {'0'}}[on], 0)
-}
-
-// Obstacle says why a veth would not work on the host as it stands, or returns
-// "" if it would.
-func Obstacle(s *Survey) string {
-	switch {
-	case os.Geteuid() != 0:
-		return "a veth needs root"
-	case !s.Pool.IsValid():
-		return "the host has routes into every range that a veth could use"
-	case !enabled("ipv4/ip_forward"):
-		return "the host does not forward (net.ipv4.ip_forward is 0)"
-	}
-	socket, err := kernel.Open(unix.NETLINK_NETFILTER)
-	if err != nil {
-		return "the host's firewall cannot be read: " + err.Error()
-	}
-	defer socket.CloseInBackground()
-	chains, err := kernel.BaseChains(socket)
-	if err != nil {
-		return "the host's firewall cannot be read: " + err.Error()
-	}
-	for _, c := range chains {
-		if c.Table != kernel.Table && (c.Hook == unix.NF_INET_FORWARD && (c.Drops || c.HasRules) || c.Hook == unix.NF_INET_LOCAL_IN && c.Drops) {
-			return fmt.Sprintf("the host's firewall may drop a veth's packets (chain %s of table %s)", c.Name, c.Table)
-		}
-	}
-	for _, list := range []string{"ip_tables_names", "ip6_tables_names"} {
-		if tables, _ := os.ReadFile("/proc/net/" + list); slices.Contains(strings.Fields(string(tables)), "filter") {
-			return "the host's firewall may drop a veth's packets (legacy iptables)"
-		}
-	}
-	return ""
 }

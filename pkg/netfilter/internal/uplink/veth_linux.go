@@ -69,7 +69,9 @@ func (v *Veth) open(s *Survey, pid int) (err error) {
 	if err != nil {
 		return fmt.Errorf("add a veth link: %w", err)
 	}
-	v.sockets = openSocketLists(pid)
+	if v.sockets, err = openSocketLists(pid); err != nil {
+		return err
+	}
 	inside := v.link.Attrs().ParentIndex
 	v.Addrs = Relayed(s.IPv6)
 	v.Addrs[0] = Address{offset(s.Pool.Addr(), place), inside}
