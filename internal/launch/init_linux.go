@@ -179,7 +179,7 @@ func (p *Init) Alive() bool {
 	alive := false
 	_ = p.lifeline.raw.Control(func(fd uintptr) {
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		alive = n == 0 && err == nil
+		alive = n == 0 || errors.Is(err, unix.EINTR) // which it returns only if nothing is ready
 	})
 	return alive
 }

@@ -53,7 +53,13 @@ func openDirectory(path string, create bool) (*directory, error) {
 	}
 	defer unix.Close(parent)
 	name := filepath.Base(path)
-	made := create && unix.Mkdirat(parent, name, 0o755) == nil
+	made := false
+	if create {
+		err := unix.Mkdirat(parent, name, 0o755)
+		if made = err == nil; !made && !errors.Is(err, unix.EEXIST) {
+			return nil, err
+		}
+	}
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err

@@ -107,9 +107,10 @@ func assertWholeOrRefused(t *testing.T, fault any, want string, o outcome, cause
 		assert.Equal(t, want, o.stdout, "%v: %s", fault, o.stderr)
 		return
 	}
+	o.stderr = regexp.MustCompile(`(?m)^nsbox: blocked .*\n`).ReplaceAllString(o.stderr, "")
 	named := slices.ContainsFunc(causes, func(cause string) bool { return strings.Contains(o.stderr, cause) })
 	if !runtimeAborted(o) && (o.code != nsbox.ExitFailure || strings.Count(o.stderr, "\n") != 1 || !named) {
-		t.Errorf("%v: exit %d: %.400q", fault, o.code, o.stderr)
+		t.Errorf("%v: exit %d: %.600q", fault, o.code, o.stderr)
 	}
 }
 

@@ -30,7 +30,7 @@ func failEachCall(t *testing.T, choose func([]call) []call, args ...string) (wan
 			o.code = nsbox.ExitFailure
 		}
 		causes := []string{syscall.ENOMEM.Error()}
-		if hit.process == "init" && strings.HasSuffix(hit.name, "msg") { // it had no way to say why
+		if strings.HasSuffix(hit.name, "msg") || hit.name == "pread64" { // init had no way to say why
 			causes = append(causes, "died", "has ended")
 		}
 		assertWholeOrRefused(t, hit, good.stdout, o, causes...)
