@@ -21,7 +21,7 @@ MANIFESTS := $(if $(shell command -v micromamba || command -v kube-apiserver),te
 NODE_MODULES := clients/node/node_modules
 
 .NOTPARALLEL:
-.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-packages test-manifests lint cross bench dist clean
+.PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-programs test-packages test-manifests lint cross bench dist clean
 
 build:
 	go build $(STATIC) -o $(BIN)/ ./cmd/...
@@ -56,6 +56,10 @@ test-root test-user test-guest: test-%: test-binaries
 
 test-systemd: build
 	SYSTEMD=1 test/guest/run test/guest/systemd
+
+test-programs: export NSBOX_TEST_LONG = 1
+test-programs: deps test-binaries
+	test/run root -test.run 'CPython|Ordinary' -test.parallel 4
 
 test-packages: dist
 	test/packages
