@@ -165,8 +165,10 @@ func (p *Pool) get(ctx context.Context, config Config, fits bool) (*Sandbox, err
 	if fits {
 		box = p.takeReady()
 	}
+	replace := func() {}
 	if box != nil {
 		p.hits.Add(1)
+		replace = p.replaceSoon()
 		if err = box.adapt(config); err != nil {
 			_ = box.destroy()
 		}
@@ -180,6 +182,7 @@ func (p *Pool) get(ctx context.Context, config Config, fits bool) (*Sandbox, err
 	}
 	release := sync.OnceFunc(func() {
 		box.stop()
+		replace()
 		go func() {
 			defer p.relinquish()
 			_ = box.destroy() // what is left of a cgroup, a later start sweeps
@@ -229,10 +232,10 @@ func (p *Pool) takeReady() *Sandbox {
 	for {
 		select {
 		case box := <-p.ready:
-			p.wanted <- struct{}{}
 			if box.alive() {
 				return box
 			}
+			p.wanted <- struct{}{}
 			p.work.Go(func() { _ = box.destroy() })
 		default:
 			return nil

@@ -49,3 +49,21 @@ func (p *Pool) refill() {
 		}
 	}
 }
+
+// replaceSoon orders a sandbox in place of one that was taken. Making it would
+// compete with a short run, so while enough are left that waits a moment, or
+// until now is called.
+func (p *Pool) replaceSoon() (now func()) {
+	const headStart = 10 * time.Millisecond
+	order := func() { p.wanted <- struct{}{} }
+	if len(p.ready) < (cap(p.ready)+1)/2 {
+		order()
+		return func() {}
+	}
+	timer := time.AfterFunc(headStart, order)
+	return func() {
+		if timer.Stop() {
+			order()
+		}
+	}
+}
