@@ -74,10 +74,23 @@ func isDelegated(d dir, unit string) bool {
 			return true
 		}
 	}
-	// Before version 251 systemd set no mark. It did hand a delegated system
-	// unit to its user, whereas a user's manager owns all of its units.
-	ownedByUser := os.Geteuid() != 0 && d.access(".", unix.W_OK) == nil
-	return ownedByUser && !strings.Contains(unit, "/user@") || strings.HasPrefix(path.Base(unit), namePrefix+"scope-")
+	// A user's manager may set no mark, nor does any before version 251.
+	if d.has(ownerLeaf) {
+		return true
+	}
+	if os.Geteuid() == 0 || d.access(".", unix.W_OK) != nil {
+		return false
+	}
+	if !strings.Contains(unit, "/user@") {
+		return true // a system unit is handed to its user only if it is delegated
+	}
+	if pids, _ := d.words("cgroup.procs"); len(pids) > 1 {
+		return false // such as a terminal's: too crowded to use, so not worth asking about
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), scopeTimeout)
+	defer cancel()
+	out, _ := exec.CommandContext(ctx, "systemctl", "--user", "show", "--property=Delegate", "--", path.Base(unit)).Output()
+	return string(out) == "Delegate=yes\n"
 }
 
 // keptAncestor returns the deepest cgroup that holds both own and a new scope of
