@@ -116,7 +116,9 @@ func TestLimitCPUTimeCountsTheTreeAndNotItsSleep(t *testing.T) {
 	assert.Equal(t, nsbox.ReasonCPUTime, result.Reason)
 	assert.WithinRange(t, time.Unix(0, int64(result.CPU)), time.Unix(0, 400e6), time.Unix(0, 900e6))
 
-	runShell(t, "sleep 0.5", "--cpu-time", "400ms").ok(t)
+	if !inGuest() { // where merely starting a program can take that long
+		runShell(t, "sleep 0.5", "--cpu-time", "400ms").ok(t)
+	}
 }
 
 func TestLimitTimeoutEndsTheWholeTree(t *testing.T) {
