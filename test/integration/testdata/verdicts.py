@@ -3,6 +3,7 @@
 import json
 import sys
 import unittest
+
 from test import support
 
 
