@@ -12,6 +12,7 @@ import (
 
 	"github.com/nsbox/nsbox/internal/reexec"
 	"github.com/nsbox/nsbox/internal/reexec/early"
+	"github.com/nsbox/nsbox/internal/shortage"
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
@@ -148,6 +149,8 @@ func (p *Init) watch() {
 				err := p.lifeline.receive(&reexec.Reply{})
 				if errors.As(err, &text) && len(p.crash) < maxCrashReport {
 					p.crash += string(text)
+				} else if shortage.Is(err) { // unwatched, it must not run on
+					p.kill()
 				} else if err != nil && text == "" {
 					break
 				}
