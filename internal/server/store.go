@@ -50,7 +50,7 @@ func (s *Server) checkPatterns() error {
 	}
 	for _, pattern := range s.Images {
 		if fullPattern(pattern) == "" {
-			return fmt.Errorf("the pattern %q can match no image; write one like python:3.12, python:* or ghcr.io/acme/*", pattern)
+			return fmt.Errorf("the pattern %q can match no image; write one like python:3.12, python:* or registry.example.org/acme/*", pattern)
 		}
 	}
 	return nil
