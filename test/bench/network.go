@@ -123,7 +123,7 @@ func (n *netBench) firstConnect() error {
 	connect := n.probe("connect", 1)
 	cases := []Case{
 		Bubblewrap("/bin/true"),
-		{Name: "bubblewrap with slirp4netns", Run: func() error { return n.bubblewrapWithSlirp(connect) }, Unavailable: missingPeer("bwrap", "slirp4netns")},
+		{Name: "bubblewrap with slirp4netns", Measure: n.timeSlirpStart(connect), Unavailable: missingPeer("bwrap", "slirp4netns")},
 		{Name: "nsbox run, no network", Run: Command(n.Binary("nsbox"), "run", "--", "/bin/true")},
 	}
 	var slowest time.Duration

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 )
 
 // missingPeer returns a [Case.Unavailable] for a case that needs the programs.
@@ -66,6 +67,20 @@ func (n *netBench) attachSlirp(pid string) error {
 	n.Cleanup(func() { killPeer(slirp) })
 	_, err = wait.Read(make([]byte, 1))
 	return err
+}
+
+// timeSlirpStart times the first try that works. The two programs set up one
+// namespace at the same time, and now and then fail.
+func (n *netBench) timeSlirpStart(args []string) func() (float64, error) {
+	return func() (ms float64, err error) {
+		for range 10 {
+			start := time.Now()
+			if err = n.bubblewrapWithSlirp(args); err == nil {
+				return Milliseconds(time.Since(start)), nil
+			}
+		}
+		return 0, err
+	}
 }
 
 func (n *netBench) bubblewrapWithSlirp(args []string) error {
