@@ -10,7 +10,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -120,7 +119,8 @@ func runExample(t *testing.T, script string) {
 	assert.Zero(t, o.code, "%s\nstdout: %s\nstderr: %s", script, o.stdout, o.stderr)
 }
 
-var helpTexts sync.Map
+// helpTexts holds each command's help, once it has been asked for.
+var helpTexts = map[string]string{}
 
 // checkCall requires that the command and the flags among arguments exist.
 func checkCall(t *testing.T, arguments string) {
@@ -130,10 +130,10 @@ func checkCall(t *testing.T, arguments string) {
 	if words[0] == "image" && len(words) > 1 {
 		command = words[:2]
 	}
-	help, known := helpTexts.Load(strings.Join(command, " "))
+	help, known := helpTexts[strings.Join(command, " ")]
 	if !known {
 		help = cli(t, slices.Concat(command, []string{"--help"})...).ok(t)
-		helpTexts.Store(strings.Join(command, " "), help)
+		helpTexts[strings.Join(command, " ")] = help
 	}
 	for _, flag := range flagWord.FindAllStringSubmatch(strings.Join(words[1:], " "), -1) {
 		if flag[1] != "--help" {
