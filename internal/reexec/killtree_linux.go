@@ -86,6 +86,10 @@ func (h *hunt) pass() (int, error) {
 		if gone(err) {
 			continue
 		}
+		if errors.Is(err, unix.EACCES) { // it may be a member
+			_ = unix.Kill(pid, unix.SIGKILL)
+			continue
+		}
 		var stat unix.Stat_t
 		if err == nil {
 			err = unix.Fstat(namespace, &stat)
@@ -103,16 +107,14 @@ func (h *hunt) pass() (int, error) {
 	return members, nil
 }
 
-// A process that exits while it is looked at can also answer EACCES.
 func gone(err error) bool {
-	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EACCES)
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH)
 }
 
 // openNamespace asks each thread in turn, since the first may have exited.
 func openNamespace(pid int) (int, error) {
-	const flags = unix.O_RDONLY | unix.O_CLOEXEC
 	dir := "/proc/" + strconv.Itoa(pid)
-	fd, err := unix.Open(dir+"/ns/cgroup", flags, 0)
+	fd, err := openMark(dir)
 	if !gone(err) {
 		return fd, err
 	}
@@ -121,7 +123,18 @@ func openNamespace(pid int) (int, error) {
 		return -1, listErr
 	}
 	for _, thread := range threads {
-		if fd, err = unix.Open(dir+"/task/"+strconv.Itoa(thread)+"/ns/cgroup", flags, 0); !gone(err) {
+		if fd, err = openMark(dir + "/task/" + strconv.Itoa(thread)); !gone(err) {
+			break
+		}
+	}
+	return fd, err
+}
+
+// openMark fails with EACCES for a task that runs a program which init may not
+// read. One that exits while it is looked at answers so too, but only once.
+func openMark(task string) (fd int, err error) {
+	for range 2 {
+		if fd, err = unix.Open(task+"/ns/cgroup", unix.O_RDONLY|unix.O_CLOEXEC, 0); !errors.Is(err, unix.EACCES) {
 			break
 		}
 	}
