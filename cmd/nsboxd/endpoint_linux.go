@@ -153,7 +153,7 @@ func (e *endpoint) checkHiddenFrom(ceiling nsbox.Config) error {
 		shown = append(shown, volume.Source)
 	}
 	state, _ := statedir.Path()
-	for _, private := range []string{e.socket, e.keyFile} {
+	for _, private := range []string{e.socket, e.keyFile, e.tokenFile} {
 		for _, source := range shown {
 			// A sandbox's mounts hide the state directory, unless they lie in it.
 			if hidden := within(private, state) && !within(source, state); within(private, source) && !hidden {
