@@ -75,7 +75,7 @@ func codeOp(c *codec, op *rootfs.Op) {
 	number(c, &op.Size)
 	number(c, &op.Mode)
 	hasTree := op.Tree != 0
-	c.bools(&op.Writable, &op.Optional, &hasTree)
+	c.bools(&op.Writable, &op.Optional, &op.Resolved, &hasTree)
 	if hasTree {
 		c.fd(&op.Tree)
 	}

@@ -53,6 +53,9 @@ func narrowMounts(cfg, ceiling *nsbox.Config) error {
 			cfg.Volumes = append(cfg.Volumes, v)
 		}
 	}
+	if err := keepWritableParents(cfg, ceiling); err != nil {
+		return err
+	}
 	if layered && workDirOf(cfg) != workDirOf(ceiling) {
 		return &DeniedError{Key: "workDir", Reason: "it has to stay at " + workDirOf(ceiling)}
 	}
@@ -60,6 +63,34 @@ func narrowMounts(cfg, ceiling *nsbox.Config) error {
 		return &DeniedError{Key: "projectDir", Reason: "it covers part of another mount, so it has to stay"}
 	}
 	return nil
+}
+
+// keepWritableParents refuses to part a source from a writable directory that
+// holds it. Only a sandbox that has both knows to distrust the links on its way.
+func keepWritableParents(cfg, ceiling *nsbox.Config) error {
+	sources := []string{path.Clean(cfg.Rootfs)}
+	for _, v := range mountsOf(cfg) {
+		sources = append(sources, v.Source)
+	}
+	kept := writableSources(cfg)
+	for _, parent := range writableSources(ceiling) {
+		for _, source := range sources {
+			if strings.HasPrefix(source, parent+"/") && !slices.Contains(kept, parent) {
+				return &DeniedError{Key: "volumes", Reason: fmt.Sprintf("%q lies in %q, which has to stay as it is for as long as that does", source, parent)}
+			}
+		}
+	}
+	return nil
+}
+
+// writableSources counts a workspace under an overlay, which a commit changes.
+func writableSources(cfg *nsbox.Config) (sources []string) {
+	for i, v := range mountsOf(cfg) {
+		if !v.ReadOnly || i == len(cfg.Volumes) {
+			sources = append(sources, v.Source)
+		}
+	}
+	return sources
 }
 
 // mountsOf lists the volumes, and then the workspace if it is the host's.

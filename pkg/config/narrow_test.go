@@ -178,6 +178,18 @@ func TestNarrowKeepsMountsThatGuardOthers(t *testing.T) {
 	}
 }
 
+func TestNarrowKeepsASourceWithTheWritableDirectoryThatHoldsIt(t *testing.T) {
+	inner := nsbox.Volume{Source: "/srv/project/data", Target: "/data", ReadOnly: true}
+	apart := nsbox.Volume{Source: "/srv/data", Target: "/data", ReadOnly: true}
+	request := []byte(`{"projectDir": ""}`)
+	_, err := config.Narrow(nsbox.Config{ProjectDir: "/srv/project", Volumes: []nsbox.Volume{inner}}, request)
+	require.ErrorContains(t, err, "has to stay")
+	_, err = config.Narrow(nsbox.Config{ProjectDir: "/srv/project", Volumes: []nsbox.Volume{apart}}, request)
+	require.NoError(t, err)
+	_, err = config.Narrow(nsbox.Config{ProjectDir: "/srv/project", Volumes: []nsbox.Volume{inner}}, []byte(`{"overlay": true}`))
+	require.NoError(t, err)
+}
+
 func FuzzNarrow(f *testing.F) {
 	for _, requests := range widenings {
 		f.Add([]byte(requests[0]))

@@ -87,7 +87,15 @@ func hostTree(op rootfs.Op, attributes uint64) (int, error) {
 	if op.Tree != 0 {
 		return op.Tree, restrict(op.Tree, attributes)
 	}
-	return cloneTree(unix.AT_FDCWD, op.Source, attributes)
+	if !op.Resolved {
+		return cloneTree(unix.AT_FDCWD, op.Source, attributes)
+	}
+	source, err := unix.Openat2(unix.AT_FDCWD, op.Source, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return -1, err
+	}
+	defer closeFD(source)
+	return cloneTree(source, "", attributes)
 }
 
 func cloneTree(dir int, path string, attributes uint64) (int, error) {

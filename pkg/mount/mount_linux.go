@@ -119,7 +119,7 @@ func (b *builder) apply(op rootfs.Op) error {
 	switch op.Kind {
 	case rootfs.Dir, rootfs.File, rootfs.Symlink:
 		return b.create(op)
-	case rootfs.Mask, rootfs.Protect:
+	case rootfs.Mask, rootfs.Protect, rootfs.Pin:
 		return b.cover(op)
 	case rootfs.Overlay:
 		return b.mountOverlay(op)
@@ -158,6 +158,10 @@ func (b *builder) cover(op rootfs.Op) error {
 	}
 	var source int
 	switch {
+	case op.Kind == rootfs.Pin && b.owns(target): // by way of a link; a copy would escape the seal
+		return nil
+	case op.Kind == rootfs.Pin:
+		source, err = cloneTree(target, "", 0)
 	case op.Kind == rootfs.Protect:
 		source, err = cloneTree(target, "", readOnly)
 	case isDir:

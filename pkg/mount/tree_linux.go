@@ -40,6 +40,11 @@ func (t *tree) adopt(fd int) error {
 	return err
 }
 
+func (t *tree) owns(fd int) bool {
+	var stat unix.Stat_t
+	return unix.Fstat(fd, &stat) == nil && slices.Contains(t.own, stat.Dev)
+}
+
 func (t *tree) open(name string) (int, error) {
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS}
 	for {
@@ -60,10 +65,8 @@ func (t *tree) enter(name string) error {
 		return err
 	}
 	t.leave()
-	var stat unix.Stat_t
-	err = unix.Fstat(fd, &stat)
-	t.last = directory{name, fd, slices.Contains(t.own, stat.Dev)}
-	return err
+	t.last = directory{name, fd, t.owns(fd)}
+	return nil
 }
 
 func (t *tree) leave() {

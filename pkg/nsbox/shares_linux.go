@@ -1,6 +1,7 @@
 package nsbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -23,6 +24,7 @@ import (
 type share struct {
 	rootfs.Op
 	role  string // for messages
+	given string // the source as it was named
 	fd    int
 	owner launch.Identity
 	isDir bool
@@ -83,7 +85,8 @@ func (b *blueprint) addShare(role string, op rootfs.Op) (*share, error) {
 		}
 		return nil, failure
 	}
-	added := &share{Op: op, role: role, fd: fd}
+	op.Resolved = true
+	added := &share{Op: op, role: role, given: op.Source, fd: fd}
 	b.shares = append(b.shares, added)
 	if failure.Err = added.inspect(); failure.Err != nil {
 		return nil, failure
@@ -97,8 +100,50 @@ func (b *blueprint) addShare(role string, op rootfs.Op) (*share, error) {
 		if other != added && other.Target == op.Target {
 			return nil, invalid(role+" target "+printable(op.Target), "the "+other.role+" "+printable(other.Source)+" is there already")
 		}
+		if err := cmp.Or(added.checkLinksIn(other), other.checkLinksIn(added)); err != nil {
+			return nil, err
+		}
 	}
 	return added, b.hideState(added)
+}
+
+// checkLinksIn refuses a source that is named by way of a link in a writable
+// share. An earlier workload may have put it there, to be shown any host path.
+func (s *share) checkLinksIn(other *share) error {
+	if other == s || !other.Writable || s.given == s.Source {
+		return nil
+	}
+	refusal := invalid(s.role+" "+printable(s.given), "it goes through a link in the "+other.role+" "+printable(other.Source)+
+		", where a workload can make links; if you mean "+printable(s.Source)+", name that")
+	name := s.given
+	if !path.IsAbs(name) {
+		dir, err := unix.Getwd() // unlike $PWD, it has no links
+		if err != nil {
+			return err
+		}
+		name = dir + "/" + name
+	}
+	const maxLinks = 40
+	at, rest := "/", strings.Split(name, "/")
+	for links := 0; len(rest) > 0; {
+		next := path.Join(at, rest[0])
+		rest = rest[1:]
+		link, err := os.Readlink(next)
+		if err != nil {
+			at = next
+			continue
+		}
+		if links++; links > maxLinks || rootfs.Within(at, other.Source) {
+			return refusal
+		}
+		if rest = append(strings.Split(link, "/"), rest...); path.IsAbs(link) {
+			at = "/"
+		}
+	}
+	if at != s.Source && rootfs.Within(at, other.Source) { // the link has gone since it was followed
+		return refusal
+	}
+	return nil
 }
 
 func checkTarget(what, target string) error {

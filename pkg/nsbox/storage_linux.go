@@ -262,7 +262,7 @@ func existsIn(root int, name string) bool {
 func (s *Sandbox) noteCovered(b *blueprint) error {
 	s.storage.Covered = make([]string, 0, len(b.setup.Plan))
 	for _, op := range b.setup.Plan {
-		if op.Kind != rootfs.Dir {
+		if op.Kind != rootfs.Dir && op.Kind != rootfs.Pin {
 			s.storage.Covered = append(s.storage.Covered, op.Target)
 		}
 	}

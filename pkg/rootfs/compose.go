@@ -1,6 +1,7 @@
 package rootfs
 
 import (
+	"path"
 	"slices"
 	"strings"
 )
@@ -58,10 +59,36 @@ func Compose(spec Spec) Plan {
 		})
 	})
 	builtins := len(plan)
-	plan = append(plan, spec.Extra...)
+	plan = appendPins(append(plan, spec.Extra...), spec.Extra)
 	slices.SortStableFunc(plan[builtins:], func(a, b Op) int {
 		return strings.Count(a.Target, "/") - strings.Count(b.Target, "/")
 	})
+	return plan
+}
+
+// appendPins holds in place the host directories that lead to a mask or a
+// read-only mount. A workload could otherwise rename one, and then replace what
+// the mount guards, or find it uncovered in the next sandbox.
+func appendPins(plan Plan, extra []Op) Plan {
+	for _, guard := range extra {
+		if guard.Kind != Mask && (guard.Kind != Bind || guard.Writable) {
+			continue
+		}
+		var under Op
+		for _, op := range extra {
+			if op.Target != guard.Target && op.hides(guard) && len(op.Target) > len(under.Target) {
+				under = op
+			}
+		}
+		if under.Kind != Bind || !under.Writable {
+			continue
+		}
+		for dir := path.Dir(guard.Target); len(dir) > len(under.Target); dir = path.Dir(dir) {
+			if pin := (Op{Kind: Pin, Target: dir}); !slices.Contains(plan, pin) {
+				plan = append(plan, pin)
+			}
+		}
+	}
 	return plan
 }
 

@@ -35,10 +35,11 @@ const (
 	Overlay // the host's Source under a tmpfs of Size bytes that takes the writes
 	Mask    // an empty file or directory over Target, if that exists
 	Protect // Target itself again, read-only
+	Pin     // the host directory at Target again, so that it cannot be renamed
 )
 
 var kindNames = [...]string{
-	"dir", "file", "symlink", "tmpfs", "proc", "devpts", "bind", "device", "overlay", "mask", "protect",
+	"dir", "file", "symlink", "tmpfs", "proc", "devpts", "bind", "device", "overlay", "mask", "protect", "pin",
 }
 
 func (k Kind) String() string {
@@ -70,6 +71,9 @@ type Op struct {
 
 	// Optional skips a mount whose Source is missing or out of reach.
 	Optional bool
+
+	// Resolved says that Source had no links in it, and makes one an error.
+	Resolved bool
 }
 
 func (op Op) String() string {
