@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // ErrBusy means that a pool is at its bound and its queue is full.
@@ -121,8 +122,15 @@ func (p *Pool) prepare(ctx context.Context, config Config) (*Sandbox, error) {
 
 // prepareAhead is prepare for a sandbox that nobody waits for yet.
 func (p *Pool) prepareAhead(ctx context.Context) (*Sandbox, error) {
+	warm := p.options.Warm || len(p.options.Preload) > 0
+	if warm && len(p.ready) > 0 {
+		// Starting an interpreter takes more CPU than the short program that was
+		// just handed out, so while others are ready, that goes first.
+		const headStart = 8 * time.Millisecond
+		time.Sleep(headStart)
+	}
 	box, err := p.prepare(ctx, p.config)
-	if err != nil || !p.options.Warm && len(p.options.Preload) == 0 {
+	if err != nil || !warm {
 		return box, err
 	}
 	if err := box.warmUp(ctx, p.options.Preload); err != nil {
