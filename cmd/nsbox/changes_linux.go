@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 	"github.com/nsbox/nsbox/pkg/overlay"
 	"github.com/nsbox/nsbox/pkg/snapshot"
@@ -182,7 +183,7 @@ func listSnapshots(asJSON bool) error {
 	var table table
 	table.add("NAME", "SIZE", "AGE", "IMAGE")
 	for _, info := range infos {
-		table.add(info.Name, byteSize(info.Size), age(info.Created), info.Image)
+		table.add(info.Name, notation.Size(info.Size), age(info.Created), info.Image)
 	}
 	return table.print()
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/config"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
@@ -136,7 +137,7 @@ func copyAtMost(to io.Writer, from io.Reader, limit int64) error {
 		return err
 	}
 	if n, _ := from.Read(make([]byte, 1)); n > 0 {
-		return fmt.Errorf("there is more than the --max-size of %s", byteSize(limit))
+		return fmt.Errorf("there is more than the --max-size of %s", notation.Size(limit))
 	}
 	return nil
 }
@@ -154,7 +155,7 @@ func (m *copyMeter) show(p nsbox.CopyProgress) {
 	}
 	m.shown, m.drawn = time.Now(), true
 	percent := min(100*float64(p.Bytes)/float64(max(p.TotalBytes, 1)), 100)
-	fmt.Fprintf(os.Stderr, "%3.0f%%  %s of %s, %d of %d files\x1b[K\r", percent, byteSize(p.Bytes), byteSize(p.TotalBytes), p.Files, p.TotalFiles)
+	fmt.Fprintf(os.Stderr, "%3.0f%%  %s of %s, %d of %d files\x1b[K\r", percent, notation.Size(p.Bytes), notation.Size(p.TotalBytes), p.Files, p.TotalFiles)
 }
 
 func (m *copyMeter) clear() {

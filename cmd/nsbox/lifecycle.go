@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -104,7 +105,7 @@ var killCommand = command{
 	define: func(flags *pflag.FlagSet) func([]string) error {
 		signal := syscall.SIGKILL
 		flags.FuncP("signal", "s", "send `SIG`, such as TERM or 15, to the main command", func(text string) (err error) {
-			signal, err = parseSignal(text)
+			signal, err = notation.ParseSignal(text)
 			return err
 		})
 		job := jobFlag(flags)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
@@ -61,16 +60,9 @@ Examples:
 		var spec nsbox.JobSpec
 		flags.StringVar(&spec.Dir, "workdir", "", "run in `DIR`, absolute or relative to the sandbox's")
 		flags.FuncP("env", "e", "set a variable as `KEY=VALUE`; KEY alone passes the host's", func(text string) error {
-			if key, _, ok := strings.Cut(text, "="); ok && key != "" {
-				spec.Env = append(spec.Env, text)
-				return nil
-			}
-			value, ok := os.LookupEnv(text)
-			if !ok {
-				return errors.New("the host has no such variable; set it, or write KEY=VALUE")
-			}
-			spec.Env = append(spec.Env, text+"="+value)
-			return nil
+			name, value, err := config.ParseEnv(text)
+			spec.Env = append(spec.Env, name+"="+value)
+			return err
 		})
 		durationFlag(flags, &spec.Timeout, "timeout", "wall `TIME` of the command's whole process tree")
 		durationFlag(flags, &spec.CPUTime, "cpu-time", "CPU `TIME` that the sandbox may use meanwhile")

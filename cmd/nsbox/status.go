@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -124,10 +124,10 @@ func printStatus(s nsbox.Status, jobs []nsbox.Job) error {
 	line("limits", describeLimits(s.Limits))
 	line("enforced", strings.Join(s.Enforced, ", "))
 	if u := s.Usage; u != nil {
-		line("usage", fmt.Sprintf("cpu %v, memory %s, peak %s, pids %d", rounded(u.CPU), byteSize(u.Memory), byteSize(u.PeakMemory), u.Pids))
+		line("usage", fmt.Sprintf("cpu %v, memory %s, peak %s, pids %d", rounded(u.CPU), notation.Size(u.Memory), notation.Size(u.PeakMemory), u.Pids))
 	}
 	if r := s.Result; r != nil && r.Reason != nsbox.ReasonLost {
-		line("result", fmt.Sprintf("%v; wall %v, cpu %v, peak %s", r, rounded(r.Wall), rounded(r.CPU), byteSize(r.PeakMemory)))
+		line("result", fmt.Sprintf("%v; wall %v, cpu %v, peak %s", r, rounded(r.Wall), rounded(r.CPU), notation.Size(r.PeakMemory)))
 	}
 	for _, job := range jobs {
 		line("job", job.ID+"  "+describeState(nsbox.Status{State: job.State, Result: job.Result})+"  "+commandLine(job.Command))
@@ -153,29 +153,20 @@ func describeLimits(l nsbox.StatusLimits) string {
 		}
 	}
 	add("cpu", l.CPU > 0, l.CPU)
-	add("memory", l.Memory > 0, byteSize(l.Memory))
-	add("swap", l.Swap > 0, byteSize(l.Swap))
-	add("tmp", l.Tmp > 0, byteSize(l.Tmp))
-	add("shm", l.Shm > 0, byteSize(l.Shm))
-	add("disk", l.Disk > 0, byteSize(l.Disk))
+	add("memory", l.Memory > 0, notation.Size(l.Memory))
+	add("swap", l.Swap > 0, notation.Size(l.Swap))
+	add("tmp", l.Tmp > 0, notation.Size(l.Tmp))
+	add("shm", l.Shm > 0, notation.Size(l.Shm))
+	add("disk", l.Disk > 0, notation.Size(l.Disk))
 	add("pids", l.Pids > 0, l.Pids)
 	add("timeout", l.Timeout > 0, l.Timeout)
 	add("cpu-time", l.CPUTime > 0, l.CPUTime)
-	add("max-output", l.Output > 0, byteSize(l.Output))
+	add("max-output", l.Output > 0, notation.Size(l.Output))
 	add("idle-timeout", l.IdleTimeout > 0, l.IdleTimeout)
 	return strings.Join(parts, ", ")
 }
 
 func rounded(d nsbox.Duration) time.Duration { return time.Duration(d).Round(time.Millisecond) }
-
-func byteSize(bytes int64) string {
-	const units = "BKMGTPE"
-	size, unit := float64(bytes), 0
-	for ; size >= 1024; size /= 1024 {
-		unit++
-	}
-	return strings.TrimSuffix(strconv.FormatFloat(size, 'f', 1, 64), ".0") + units[unit:unit+1]
-}
 
 func age(since time.Time) string {
 	const day = 24 * time.Hour

@@ -12,8 +12,9 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
-	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/config"
 	"github.com/nsbox/nsbox/pkg/image"
 	"github.com/nsbox/nsbox/pkg/image/fetch"
@@ -40,8 +41,7 @@ func fetchFlags(flags *pflag.FlagSet) func(func(fetch.Options) ([]image.Info, er
 		} else if options.MaxSize <= 0 {
 			return errors.New("--max-size must be above 0")
 		}
-		_, errTerminal := unix.IoctlGetTermios(int(os.Stderr.Fd()), unix.TCGETS)
-		meter := progressMeter{terminal: errTerminal == nil}
+		meter := progressMeter{terminal: term.IsTerminal(2)}
 		if !*quiet {
 			options.Progress = meter.show
 		}
@@ -102,7 +102,7 @@ func listImages(_ context.Context, args []string) error {
 	fmt.Fprintln(table, "REFERENCE\tID\tSIZE\tSTORED")
 	for _, info := range infos {
 		fmt.Fprintf(table, "%s\t%.12s\t%s\t%s\n", image.Familiar(info.Reference), strings.TrimPrefix(info.ID, "sha256:"),
-			mebibytes(info.Size), info.Stored.Local().Format(time.DateTime))
+			notation.Size(info.Size), info.Stored.Local().Format(time.DateTime))
 	}
 	return table.Flush()
 }
@@ -118,8 +118,6 @@ func removeImages(_ context.Context, args []string) error {
 	}
 	return err
 }
-
-func mebibytes(size int64) string { return fmt.Sprintf("%.1fM", float64(size)/(1<<20)) }
 
 // A progressMeter redraws one line on a terminal, and elsewhere prints a line
 // now and then.
@@ -138,7 +136,7 @@ func (m *progressMeter) show(p fetch.Progress) {
 		return
 	}
 	m.shown, m.layer = time.Now(), p.Layer
-	fmt.Fprintf(os.Stderr, format, fmt.Sprintf("layer %d of %d: %s of %s", p.Layer, p.Layers, mebibytes(p.Done), mebibytes(p.Total)))
+	fmt.Fprintf(os.Stderr, format, fmt.Sprintf("layer %d of %d: %s of %s", p.Layer, p.Layers, notation.Size(p.Done), notation.Size(p.Total)))
 }
 
 func (m *progressMeter) finish() {

@@ -14,11 +14,9 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/nsbox/nsbox/pkg/nsbox"
 	"github.com/nsbox/nsbox/pkg/secret"
 )
-
-// exitFailure is the status with which nsbox says that it failed itself.
-const exitFailure = 125
 
 type command struct {
 	name, summary string
@@ -39,7 +37,7 @@ func main() {
 	context.AfterFunc(ctx, stop) // A second signal ends the process.
 	if err := dispatch(ctx, "nsbox", commands, os.Args[1:]); err != nil && !errors.Is(err, pflag.ErrHelp) {
 		fmt.Fprintln(os.Stderr, "nsbox:", strings.ReplaceAll(err.Error(), "\n", "; "))
-		os.Exit(exitFailure)
+		os.Exit(nsbox.ExitFailure)
 	}
 }
 

@@ -6,13 +6,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/nsbox/nsbox/internal/notation"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -132,15 +129,11 @@ type killRequest struct {
 }
 
 func (in killRequest) signal() (syscall.Signal, error) {
-	const highest = 64
-	name := strings.ToUpper(cmp.Or(in.Signal, "KILL"))
-	if number, err := strconv.Atoi(name); err == nil && number > 0 && number <= highest {
-		return syscall.Signal(number), nil
+	signal, err := notation.ParseSignal(cmp.Or(in.Signal, "KILL"))
+	if err != nil {
+		return 0, invalid("signal %.40q: %v", in.Signal, err)
 	}
-	if signal := unix.SignalNum("SIG" + strings.TrimPrefix(name, "SIG")); signal != 0 {
-		return signal, nil
-	}
-	return 0, invalid("signal: %.40q is none; write one like SIGTERM", in.Signal)
+	return signal, nil
 }
 
 func (s *Server) killSandbox(c *call, in killRequest) (sandboxStatus, error) {

@@ -304,27 +304,35 @@ func (s Store) namedIDs() (map[string]bool, error) {
 // RemoveAll is like [os.RemoveAll] for a tree of the caller's own, whose
 // directories may lack the permissions that removal needs.
 func RemoveAll(path string) error {
-	if err := os.RemoveAll(path); !errors.Is(err, fs.ErrPermission) {
+	err := os.RemoveAll(path)
+	if !errors.Is(err, fs.ErrPermission) {
 		return err
 	}
-	root, err := os.OpenRoot(path)
-	if err != nil {
+	// From the parent, since a workload may have left a link at path itself.
+	parent, errParent := os.OpenRoot(filepath.Dir(path))
+	if errParent != nil {
 		return err
 	}
-	defer root.Close()
-	unlockAll(root)
+	defer parent.Close()
+	if info, err := parent.Lstat(filepath.Base(path)); err == nil && info.IsDir() {
+		unlock(parent, info.Name())
+	}
 	return os.RemoveAll(path)
 }
 
-func unlockAll(root *os.Root) {
-	entries, _ := fs.ReadDir(root.FS(), ".")
+func unlock(parent *os.Root, name string) {
+	if parent.Chmod(name, 0o700) != nil {
+		return
+	}
+	dir, err := parent.OpenRoot(name)
+	if err != nil {
+		return
+	}
+	defer dir.Close()
+	entries, _ := fs.ReadDir(dir.FS(), ".")
 	for _, entry := range entries {
-		if !entry.IsDir() || root.Chmod(entry.Name(), 0o700) != nil {
-			continue
-		}
-		if sub, err := root.OpenRoot(entry.Name()); err == nil {
-			unlockAll(sub)
-			sub.Close()
+		if entry.IsDir() {
+			unlock(dir, entry.Name())
 		}
 	}
 }

@@ -58,3 +58,23 @@ func TestNewerFormatIsRefusedAndKept(t *testing.T) {
 	_, err = store.Open("a")
 	assert.ErrorContains(t, err, "format version 2")
 }
+
+func TestRemoveAllUnlocksOnlyItsTree(t *testing.T) {
+	dir := t.TempDir()
+	for _, name := range []string{"/tree/a/b", "/outside/d", "/fixed"} {
+		require.NoError(t, os.MkdirAll(dir+name, 0o755))
+	}
+	require.NoError(t, os.Symlink("../outside", dir+"/fixed/link"))
+	require.NoError(t, os.Symlink("../outside", dir+"/tree/link"))
+	for _, name := range []string{"/tree/a", "/tree", "/fixed", "/outside/d"} {
+		require.NoError(t, os.Chmod(dir+name, 0o500))
+	}
+	require.NoError(t, RemoveAll(dir+"/tree"))
+	assert.NoDirExists(t, dir+"/tree")
+
+	_ = RemoveAll(dir + "/fixed/link") // which only root can do
+	info, err := os.Stat(dir + "/outside/d")
+	require.NoError(t, err)
+	assert.Equal(t, fs.FileMode(0o500), info.Mode().Perm())
+	require.NoError(t, RemoveAll(dir+"/fixed"))
+}

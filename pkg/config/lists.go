@@ -238,27 +238,33 @@ func checkEnvName(name string) error {
 	return nil
 }
 
-// ParseEnv turns the argument of -e into an entry for [nsbox.Config.Env].
-// KEY=VALUE is taken literally, and KEY alone takes the caller's own value.
-func ParseEnv(argument string) (string, error) { return parseEnv(argument, source{flag: true}) }
+// ParseEnv reads the argument of -e. KEY=VALUE is taken literally, and KEY alone
+// takes the caller's own value.
+func ParseEnv(argument string) (name, value string, err error) {
+	name, value, found := strings.Cut(argument, "=")
+	if err := checkEnvName(name); err != nil {
+		return "", "", err
+	}
+	if !found {
+		if value, found = os.LookupEnv(name); !found {
+			return "", "", fmt.Errorf("%.80s is not set, so it cannot be passed in", name)
+		}
+	}
+	return name, value, nil
+}
 
 func parseEnv(entry string, src source) (string, error) {
-	name, text, hasValue := strings.Cut(entry, "=")
-	if err := checkEnvName(name); err != nil {
+	name, _, hasValue := strings.Cut(entry, "=")
+	switch err := checkEnvName(name); {
+	case err != nil:
 		return "", err
-	}
-	switch {
-	case hasValue && !src.flag:
-		return entry, nil
-	case hasValue:
-		return nsbox.LiteralEnv(name, text), nil
-	case src.request:
+	case !hasValue && src.request:
 		return "", &DeniedError{Reason: fmt.Sprintf("%.80s has no value, and a request cannot read the host's variables", name)}
-	case !src.flag:
+	case !hasValue && !src.flag:
 		return "", fmt.Errorf("%.80s has no value; to pass the host's, use the flag -e %s", name, name)
+	case !src.flag:
+		return entry, nil
 	}
-	if text, ok := os.LookupEnv(name); ok {
-		return nsbox.LiteralEnv(name, text), nil
-	}
-	return "", fmt.Errorf("%.80s is not set, so it cannot be passed in", name)
+	name, value, err := ParseEnv(entry)
+	return nsbox.LiteralEnv(name, value), err
 }

@@ -16,9 +16,6 @@ import (
 // the one of that name. It panics if the name or the Command is not a plain word.
 func RegisterRuntime(name string, language runtimes.Language) { runtimes.Register(name, language) }
 
-// Runtimes lists the languages that [Runtime.Language] can name.
-func Runtimes() []string { return runtimes.Names() }
-
 type buildLogKey struct{}
 
 // WithBuildLog returns a context under which the output of building a venv is

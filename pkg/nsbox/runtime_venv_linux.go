@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nsbox/nsbox/internal/statedir"
+	"github.com/nsbox/nsbox/internal/treestore"
 	"github.com/nsbox/nsbox/pkg/runtimes"
 	"github.com/nsbox/nsbox/pkg/venv"
 )
@@ -145,7 +146,8 @@ func (r *recipe) build(ctx context.Context, dir string) error {
 	if err := writeFiles(dir, r.files); err != nil {
 		return &SetupError{Step: "prepare the venv", Path: r.name, Err: err}
 	}
-	defer venv.RemoveAll(filepath.Join(dir, strings.TrimPrefix(runtimes.TempDir, runtimes.OwnDir)))
+	scratch := filepath.Join(dir, strings.TrimPrefix(runtimes.TempDir, runtimes.OwnDir))
+	defer func() { _ = treestore.RemoveAll(scratch) }()
 	if len(r.command) == 0 {
 		return nil
 	}

@@ -117,10 +117,9 @@ func Register(name string, language Language) {
 	locked(func(languages map[string]*Language) { languages[strings.ToLower(name)] = &language })
 }
 
-// Names lists the languages in order.
-func Names() (names []string) {
-	locked(func(languages map[string]*Language) { names = slices.Sorted(maps.Keys(languages)) })
-	return names
+func names() (sorted []string) {
+	locked(func(languages map[string]*Language) { sorted = slices.Sorted(maps.Keys(languages)) })
+	return sorted
 }
 
 // Lookup returns a language by its name, in any letter case, or by a common
@@ -139,7 +138,7 @@ func Lookup(name string) (language *Language, err error) {
 		}
 	})
 	if language == nil {
-		return nil, fmt.Errorf("unknown runtime %.80q; the known ones are %s", name, strings.Join(Names(), ", "))
+		return nil, fmt.Errorf("unknown runtime %.80q; the known ones are %s", name, strings.Join(names(), ", "))
 	}
 	return language, nil
 }

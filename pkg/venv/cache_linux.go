@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/internal/treestore"
 )
 
 const (
@@ -72,7 +74,7 @@ func create(dir string, build func(dir string) error) error {
 		err = os.Rename(staging, dir)
 	}
 	if err != nil {
-		RemoveAll(staging)
+		_ = treestore.RemoveAll(staging)
 	}
 	touch(dir)
 	return err
@@ -159,27 +161,9 @@ func prune(parent string) {
 		path := filepath.Join(parent, info.Name())
 		if unused, err := lock(path, os.O_RDONLY, unix.LOCK_EX); err == nil {
 			if doomed := path + partial; os.Rename(path, doomed) == nil {
-				RemoveAll(doomed)
+				_ = treestore.RemoveAll(doomed)
 			}
 			unused.Close()
 		}
 	}
-}
-
-// RemoveAll removes what it can of a tree that a workload wrote, including
-// directories that it made read-only.
-func RemoveAll(dir string) {
-	if os.RemoveAll(dir) == nil {
-		return
-	}
-	if root, err := os.OpenRoot(filepath.Dir(dir)); err == nil {
-		defer root.Close()
-		_ = fs.WalkDir(root.FS(), filepath.Base(dir), func(name string, entry fs.DirEntry, err error) error {
-			if err == nil && entry.IsDir() {
-				_ = root.Chmod(name, 0o700)
-			}
-			return nil
-		})
-	}
-	_ = os.RemoveAll(dir)
 }
