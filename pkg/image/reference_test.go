@@ -31,3 +31,21 @@ func TestNormalize(t *testing.T) {
 		assert.ErrorContains(t, err, "bad image reference", bad)
 	}
 }
+
+func FuzzNormalize(f *testing.F) {
+	for _, seed := range []string{"alpine", "localhost:5000/a/b:1", "a:1@sha256:" + strings.Repeat("ab", 32), "../a", "a+b/c", "A/b", "[::1]:1/a"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, reference string) {
+		name, err := Normalize(reference)
+		if err != nil {
+			return
+		}
+		require.NotContains(t, name, "+", "the store writes a slash so")
+		for _, form := range []string{name, Familiar(name)} {
+			again, err := Normalize(form)
+			require.NoError(t, err)
+			require.Equal(t, name, again)
+		}
+	})
+}

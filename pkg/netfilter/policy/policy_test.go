@@ -196,3 +196,25 @@ func TestParseResolver(t *testing.T) {
 	_, err := policy.ParseResolver("dns.example.org")
 	assert.ErrorContains(t, err, `"dns.example.org"`)
 }
+
+func FuzzParseListen(f *testing.F) {
+	for _, seed := range []string{"80", "0:80", "localhost:8080:80/TCP", "[::ffff:1.2.3.4]:1:2", "[fe80::1%eth0]:1:2", "53/udp", ":", "1:2:3:4"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		listen, err := policy.ParseListen(text)
+		if err != nil {
+			require.NotContains(t, err.Error(), "\n")
+			return
+		}
+		require.NotZero(t, listen.Port)
+		again, err := policy.ParseListen(listen.Host.String() + ":" + strconv.Itoa(int(listen.Port)))
+		require.NoError(t, err)
+		require.Equal(t, listen, again)
+	})
+}
+
+func TestTooManyRulesAreRefusedUnread(t *testing.T) {
+	_, err := policy.New(false, false, make([]string, policy.MaxRules), []string{"example.org"})
+	require.ErrorContains(t, err, strconv.Itoa(policy.MaxRules))
+}
