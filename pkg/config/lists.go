@@ -10,8 +10,16 @@ import (
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
-// maxItems bounds a list, so that comparing two of them stays cheap.
-const maxItems = 10_000
+const (
+	// maxItems bounds a list, so that comparing two of them stays cheap.
+	maxItems = 10_000
+
+	// maxReplaceable bounds volumes and secrets, which are compared pair by pair.
+	// A sandbox takes no more of either.
+	maxReplaceable = 200
+)
+
+func tooMany(limit int) error { return fmt.Errorf("more than %d items", limit) }
 
 // A list is replaced by a file's key and extended by a flag.
 type list[T any] struct {
@@ -40,7 +48,7 @@ func (l list[T]) decode(n *node, src source) error {
 		items = *l.field
 	}
 	if len(items)+len(entries) > maxItems {
-		return fmt.Errorf("more than %d items", maxItems)
+		return tooMany(maxItems)
 	}
 	for i, entry := range entries {
 		item, err := l.parse(entry, src)
@@ -53,7 +61,9 @@ func (l list[T]) decode(n *node, src source) error {
 		if src.flag && l.replaces != nil {
 			items = slices.DeleteFunc(items, func(old T) bool { return l.replaces(item, old) })
 		}
-		items = append(items, item)
+		if items = append(items, item); l.replaces != nil && len(items) > maxReplaceable {
+			return tooMany(maxReplaceable)
+		}
 	}
 	*l.field = items
 	return nil
@@ -189,6 +199,9 @@ func parseSecret(n *node, src source) (s nsbox.Secret, err error) {
 type environment struct{ field *[]string }
 
 func (e environment) decode(n *node, src source) error {
+	if len(n.items) > maxItems {
+		return tooMany(maxItems)
+	}
 	var entries []string
 	if n.kind == kindMapping {
 		seen := map[string]bool{}

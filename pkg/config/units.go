@@ -34,16 +34,17 @@ func parseSize(text string, bareUnit int64) (int64, error) {
 	lower := strings.ToLower(strings.TrimSpace(text))
 	digits := strings.TrimRight(lower, sizePrefixes+"ib")
 	number, isNumber := parseNumber(digits)
-	unit, isUnit := sizeUnit(lower[len(digits):], bareUnit)
+	suffix := lower[len(digits):]
+	unit, isUnit := sizeUnit(suffix, bareUnit)
 	switch bytes := number * float64(unit); {
 	case !isNumber || !isUnit:
 		return 0, fmt.Errorf("%.80q is not a size; write one like 256M or 1.5G", text)
 	case number == 0:
 		return 0, nil
 	case unit == 0:
-		return 0, fmt.Errorf("the bare size %[1]s is ambiguous; add a unit, as in %[1]sM, %[1]sG or %[1]sB", digits)
-	case digits == lower && unit > 1 && bytes >= 1<<46:
-		return 0, fmt.Errorf("a bare number here counts units of %s, so %s is too large; add a unit, as in %[2]sB", formatSize(unit), digits)
+		return 0, fmt.Errorf("the bare size %.40[1]s is ambiguous; add a unit, as in %.40[1]sM, %.40[1]sG or %.40[1]sB", digits)
+	case suffix == "" && unit > 1 && bytes >= 1<<46:
+		return 0, fmt.Errorf("a bare number here counts units of %s, so %.40s is too large; add a unit, as in %.40[2]sB", formatSize(unit), digits)
 	case bytes > maxQuantity:
 		return 0, fmt.Errorf("the size %.80q is too large", text)
 	case bytes < 1:
