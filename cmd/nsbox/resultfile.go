@@ -4,15 +4,21 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"strings"
+	"path/filepath"
+	"slices"
 
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
+// namesStream reports whether path is one such as /dev/stdout. Those in /dev/shm are files.
+func namesStream(path string) bool {
+	return slices.Contains([]string{"/dev", "/dev/fd", "/dev/pts", "/proc/self/fd"}, filepath.Dir(path))
+}
+
 // openResult refuses a link, which an earlier workload may have planted, except
 // for the system's own such as /dev/stdout.
 func openResult(path string) (*os.File, error) {
-	if strings.HasPrefix(path, "/dev/") || strings.HasPrefix(path, "/proc/self/fd/") {
+	if namesStream(path) {
 		return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
 	}
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
@@ -23,7 +29,7 @@ func openResult(path string) (*os.File, error) {
 
 func writeResult(file *os.File, result *nsbox.Result) error {
 	// In the workspace, the workload may have written to the file or put its own there.
-	if opened, err := file.Stat(); err == nil && opened.Mode().IsRegular() && !strings.HasPrefix(file.Name(), "/dev/") {
+	if opened, err := file.Stat(); err == nil && opened.Mode().IsRegular() && !namesStream(file.Name()) {
 		if current, err := os.Lstat(file.Name()); err != nil || !os.SameFile(opened, current) {
 			return fmt.Errorf("%s was replaced during the run; keep it outside the workspace", file.Name())
 		}

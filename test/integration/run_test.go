@@ -136,10 +136,17 @@ func TestRunPassesOnlyTheVariablesGiven(t *testing.T) {
 }
 
 func TestRunResultCannotBeForged(t *testing.T) {
-	dir := t.TempDir()
+	// A path in /dev that is a file like any other.
+	dir, err := os.MkdirTemp("/dev/shm", "nsbox-test")
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, os.RemoveAll(dir)) })
+	if isRoot() {
+		require.NoError(t, os.Chown(dir, 1234, 1234)) // tmpfs cannot be id-mapped before Linux 6.3
+	}
 	path := filepath.Join(dir, "result.json")
 	victim := writeText(t, filepath.Join(t.TempDir(), "victim"), "intact")
 
+	require.NoError(t, os.Chmod(writeText(t, path, ""), 0o666))
 	runShell(t, "yes | head -c 9999 >result.json", "-w", dir, "--result", path).ok(t)
 	assert.NotContains(t, readText(t, path), "y\ny")
 
