@@ -31,11 +31,14 @@ type recipe struct {
 	command []string
 	files   []runtimes.File // the inputs, and then the language's own
 	config  Config
+
+	// writable are the host paths that the caller's workload can change.
+	writable []string
 }
 
 // ensureVenv returns the directory of the config's venv.
 func ensureVenv(ctx context.Context, config Config, language *runtimes.Language, interpreter runtimes.Interpreter) (string, error) {
-	r := recipe{name: cmp.Or(config.Runtime.Venv, "default")}
+	r := recipe{name: cmp.Or(config.Runtime.Venv, "default"), writable: config.writablePaths()}
 	if err := venv.CheckName(r.name); err != nil {
 		return "", invalid("runtime", err.Error())
 	}
@@ -157,7 +160,8 @@ func (r *recipe) build(ctx context.Context, dir string) error {
 		log = io.MultiWriter(log, progress)
 	}
 	r.config.ProjectDir = dir
-	cmd := Command(ctx, r.config, r.command[0], r.command[1:]...)
+	open := func(ctx context.Context) (*Sandbox, error) { return createWith(ctx, r.config, nil, r.writable...) }
+	cmd := oneShot(ctx, open, r.command[0], r.command[1:])
 	cmd.Stdout, cmd.Stderr = log, log
 	err := cmd.Run()
 	if ctx.Err() != nil {

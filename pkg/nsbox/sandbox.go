@@ -12,6 +12,9 @@ import (
 // A Sandbox is a confined place in which commands run and files last. It is
 // safe for concurrent use, and is never reused once closed.
 type Sandbox struct {
+	// distrusted are host paths that it is not shown, but another's workload can change.
+	distrusted []string
+
 	platform
 
 	// config has its defaults filled in.
@@ -62,14 +65,14 @@ func create(ctx context.Context, config Config) (*Sandbox, error) {
 }
 
 // createWith takes the config's runtime, if that is resolved already.
-func createWith(ctx context.Context, config Config, resolved *resolvedRuntime) (*Sandbox, error) {
+func createWith(ctx context.Context, config Config, resolved *resolvedRuntime, distrusted ...string) (*Sandbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	s := &Sandbox{config: config.withDefaults(), baseEnv: defaultEnvironment(), runtime: resolved}
+	s := &Sandbox{config: config.withDefaults(), baseEnv: defaultEnvironment(), runtime: resolved, distrusted: distrusted}
 	err := s.build(ctx, config.Limits)
 	if err == nil {
 		err = s.composeEnv()

@@ -58,6 +58,9 @@ type blueprint struct {
 	// shares are the host trees to show, which become part of root.
 	shares []*share
 
+	// writable are the host paths whose links are not to be trusted.
+	writable []string
+
 	// intercept is read by planNetwork.
 	intercept netfilter.Intercept
 	bindings  []secret.Binding
@@ -78,6 +81,7 @@ func SetInitProgram(path string) error { return launch.SetProgram(path) }
 func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 	limits := s.config.Limits
 	b := &blueprint{asked: asked, root: rootfs.Spec{Tmp: max(limits.Tmp, 0), Shm: max(limits.Shm, 0), Home: max(limits.Disk, 0)}}
+	b.writable = append(s.config.writablePaths(), s.distrusted...)
 	defer b.close()
 	defer b.closeNodes()
 	// Whatever bad input can fail comes first, while there is little to undo.

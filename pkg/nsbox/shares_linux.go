@@ -1,7 +1,6 @@
 package nsbox
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -24,7 +23,6 @@ import (
 type share struct {
 	rootfs.Op
 	role  string // for messages
-	given string // the source as it was named
 	fd    int
 	owner launch.Identity
 	isDir bool
@@ -86,7 +84,7 @@ func (b *blueprint) addShare(role string, op rootfs.Op) (*share, error) {
 		return nil, failure
 	}
 	op.Resolved = true
-	added := &share{Op: op, role: role, given: op.Source, fd: fd}
+	added := &share{Op: op, role: role, fd: fd}
 	b.shares = append(b.shares, added)
 	if failure.Err = added.inspect(); failure.Err != nil {
 		return nil, failure
@@ -100,29 +98,47 @@ func (b *blueprint) addShare(role string, op rootfs.Op) (*share, error) {
 		if other != added && other.Target == op.Target {
 			return nil, invalid(role+" target "+printable(op.Target), "the "+other.role+" "+printable(other.Source)+" is there already")
 		}
-		if err := cmp.Or(added.checkLinksIn(other), other.checkLinksIn(added)); err != nil {
+	}
+	for _, dir := range b.writable {
+		if err := added.checkLinks(op.Source, dir); err != nil {
 			return nil, err
 		}
 	}
 	return added, b.hideState(added)
 }
 
-// checkLinksIn refuses a source that is named by way of a link in a writable
-// share. An earlier workload may have put it there, to be shown any host path.
-func (s *share) checkLinksIn(other *share) error {
-	if other == s || !other.Writable || s.given == s.Source {
+// writablePaths lists the host paths that a workload can change, under an
+// overlay by way of a commit.
+func (c Config) writablePaths() (paths []string) {
+	for _, volume := range append([]Volume{{Source: c.ProjectDir}}, c.Volumes...) {
+		if volume.Source != "" && !volume.ReadOnly {
+			paths = append(paths, volume.Source)
+		}
+	}
+	return paths
+}
+
+// checkLinks refuses a source that was given by way of a link in a writable
+// directory. An earlier workload may have put it there, to be shown any host path.
+func (s *share) checkLinks(given, writable string) error {
+	if given == s.Source || given == writable {
 		return nil
 	}
-	refusal := invalid(s.role+" "+printable(s.given), "it goes through a link in the "+other.role+" "+printable(other.Source)+
-		", where a workload can make links; if you mean "+printable(s.Source)+", name that")
-	name := s.given
-	if !path.IsAbs(name) {
+	name := given
+	if !path.IsAbs(name) || !path.IsAbs(writable) {
 		dir, err := unix.Getwd() // unlike $PWD, it has no links
 		if err != nil {
 			return err
 		}
-		name = dir + "/" + name
+		for _, relative := range []*string{&name, &writable} {
+			if !path.IsAbs(*relative) {
+				*relative = dir + "/" + *relative
+			}
+		}
 	}
+	writable = realPath(writable)
+	refusal := invalid(s.role+" "+printable(given), "it goes through a link in "+printable(writable)+
+		", where a workload can make links; if you mean "+printable(s.Source)+", name that")
 	const maxLinks = 40
 	at, rest := "/", strings.Split(name, "/")
 	for links := 0; len(rest) > 0; {
@@ -133,14 +149,14 @@ func (s *share) checkLinksIn(other *share) error {
 			at = next
 			continue
 		}
-		if links++; links > maxLinks || rootfs.Within(at, other.Source) {
+		if links++; links > maxLinks || rootfs.Within(at, writable) {
 			return refusal
 		}
 		if rest = append(strings.Split(link, "/"), rest...); path.IsAbs(link) {
 			at = "/"
 		}
 	}
-	if at != s.Source && rootfs.Within(at, other.Source) { // the link has gone since it was followed
+	if at != s.Source && rootfs.Within(at, writable) { // the link has gone since it was followed
 		return refusal
 	}
 	return nil

@@ -29,6 +29,8 @@ func TestGuardFollowsNoPlantedLinkToASource(t *testing.T) {
 	} {
 		runShell(t, "true", flags...).refused(t, "goes through a link", private)
 	}
+	installing := cli(t, "start", "-w", workspace, "--ro", source+":/data", "--runtime", "node", "--package", "/data/package.tgz")
+	installing.refused(t, "goes through a link")
 	assert.Equal(t, "private", runShell(t, "cat /data/key", "--ro", workspace+":/w", "--ro", source+":/data").ok(t), "no workload writes there")
 }
 
