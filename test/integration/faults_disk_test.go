@@ -180,3 +180,38 @@ func TestFaultFullDiskKeepsTheStoresWhole(t *testing.T) {
 		return stored
 	})
 }
+
+func TestFaultFullDiskAtTheEndOfAJob(t *testing.T) {
+	disk := onSmallDisk(t)
+	if disk == nil {
+		return
+	}
+	d, err := nsbox.Start(t.Context(), nsbox.Config{})
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, d.Destroy(t.Context())) }()
+	job, err := d.StartJob(t.Context(), nsbox.JobSpec{Args: []string{"sh", "-c", "until [ -e go ]; do sleep 0.01; done; exit 7"}})
+	require.NoError(t, err)
+	defer disk.leave(0, false)()
+	execScript(t, d.ID(), "touch go").ok(t)
+	result, err := d.WaitJob(t.Context(), job.ID)
+	require.NoError(t, err)
+	assert.Equal(t, 7, result.ExitCode)
+}
+
+func TestFaultFullWorkspaceKeepsTheFileToReplace(t *testing.T) {
+	box := newBox(t, nsbox.Config{Limits: nsbox.Limits{Disk: 64 << 10}})
+	shell(t, box, "echo old >file; seq 2000 | xargs touch 2>/dev/null; true")
+	require.ErrorIs(t, box.ReplaceFile("file", strings.NewReader(strings.Repeat("new", 1<<20)), 0o644), syscall.ENOSPC)
+	assert.Equal(t, "old", shell(t, box, "cat file"))
+}
+
+func TestReplaceFileInEachKindOfWorkspace(t *testing.T) {
+	for _, config := range []nsbox.Config{{}, {ProjectDir: t.TempDir()}, {ProjectDir: t.TempDir(), Overlay: true}} {
+		box := newBox(t, config)
+		shell(t, box, "echo old >kept; chmod 750 kept")
+		for _, name := range []string{"kept", "made"} {
+			require.NoError(t, box.ReplaceFile(name, strings.NewReader("new"), 0o640))
+		}
+		assert.Equal(t, "kept 750 sandbox 3\nmade 640 sandbox 3", shell(t, box, "stat -c '%n %a %U %s' $(ls -A)"))
+	}
+}
