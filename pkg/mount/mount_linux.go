@@ -156,10 +156,14 @@ func (b *builder) cover(op rootfs.Op) error {
 	if err != nil {
 		return err
 	}
+	if op.Kind == rootfs.Pin {
+		// If a link led into our own file system, a copy would escape the seal.
+		if own, err := b.owns(target); own || err != nil {
+			return err
+		}
+	}
 	var source int
 	switch {
-	case op.Kind == rootfs.Pin && b.owns(target): // by way of a link; a copy would escape the seal
-		return nil
 	case op.Kind == rootfs.Pin:
 		source, err = cloneTree(target, "", 0)
 	case op.Kind == rootfs.Protect:

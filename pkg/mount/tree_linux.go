@@ -40,9 +40,10 @@ func (t *tree) adopt(fd int) error {
 	return err
 }
 
-func (t *tree) owns(fd int) bool {
+func (t *tree) owns(fd int) (bool, error) {
 	var stat unix.Stat_t
-	return unix.Fstat(fd, &stat) == nil && slices.Contains(t.own, stat.Dev)
+	err := unix.Fstat(fd, &stat)
+	return slices.Contains(t.own, stat.Dev), err
 }
 
 func (t *tree) open(name string) (int, error) {
@@ -64,8 +65,13 @@ func (t *tree) enter(name string) error {
 	if err != nil {
 		return err
 	}
+	own, err := t.owns(fd)
+	if err != nil {
+		closeFD(fd)
+		return err
+	}
 	t.leave()
-	t.last = directory{name, fd, t.owns(fd)}
+	t.last = directory{name, fd, own}
 	return nil
 }
 
