@@ -140,12 +140,7 @@ func (b binding) handle(box *nsbox.Detached) goja.Value {
 		"wait":   func(ms goja.Value) (any, error) { return b.wait(box, ms) },
 		"kill":   func(goja.Value) (any, error) { return goja.Undefined(), box.Kill(b.ctx) },
 		"logs":   func(goja.Value) (any, error) { return logs(b.ctx, box) },
-		"remove": func(goja.Value) (any, error) {
-			if err := box.Kill(b.ctx); err != nil {
-				return nil, err
-			}
-			return goja.Undefined(), box.Remove(b.ctx)
-		},
+		"remove": func(goja.Value) (any, error) { return goja.Undefined(), box.Destroy(b.ctx) },
 	})
 	for name, value := range map[string]string{"id": box.ID(), "name": box.Name()} {
 		_ = object.DefineDataProperty(name, b.vm.ToValue(value), goja.FLAG_FALSE, goja.FLAG_FALSE, goja.FLAG_TRUE)
