@@ -103,7 +103,6 @@ func TestAnUnusableHostGivesAnEmptyGroup(t *testing.T) {
 		assert.Equal(t, []int{-1, -1, -1}, []int{dirFD, g.InitFD(), g.Counters().OOMKills.FD})
 		assert.Empty(t, tasks)
 		assert.Empty(t, g.Views())
-		assert.ErrorIs(t, g.ResetPeak(), errors.ErrUnsupported)
 		usage, err := g.Usage()
 		assert.Zero(t, usage)
 		require.NoError(t, errors.Join(err, g.Delegate(1, 1), g.Close(), g.Close()))

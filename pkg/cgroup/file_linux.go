@@ -152,13 +152,3 @@ func (c Counter) parse(data []byte) (int64, error) {
 	}
 	return 0, fmt.Errorf("cgroup counter %q is missing", c.Key)
 }
-
-// Reset lowers a peak to the current usage, for every holder of the descriptor.
-// On v2 before Linux 6.12 the error is [errors.ErrUnsupported].
-func (c Counter) Reset() error {
-	_, err := unix.Pwrite(c.FD, []byte("0"), 0)
-	if errors.Is(err, unix.EBADF) || errors.Is(err, unix.EINVAL) {
-		return errors.ErrUnsupported
-	}
-	return os.NewSyscallError("reset cgroup counter", err)
-}

@@ -102,11 +102,9 @@ func (g *Group) create() error {
 	}
 	dialect := &dialects[g.host.version]
 	var cpuErr, oomErr, peakErr error
-	g.counters.CPU, cpuErr = g.openCounter(dialect.cpu, unix.O_RDONLY)
-	g.counters.OOMKills, oomErr = g.openCounter(dialect.oomKills, unix.O_RDONLY)
-	if g.counters.PeakMemory, peakErr = g.openCounter(dialect.peak, unix.O_RDWR); errors.Is(peakErr, fs.ErrPermission) {
-		g.counters.PeakMemory, peakErr = g.openCounter(dialect.peak, unix.O_RDONLY)
-	}
+	g.counters.CPU, cpuErr = g.openCounter(dialect.cpu)
+	g.counters.OOMKills, oomErr = g.openCounter(dialect.oomKills)
+	g.counters.PeakMemory, peakErr = g.openCounter(dialect.peak)
 	return errors.Join(cpuErr, oomErr, ignoreMissing(peakErr)) // v2 has had a peak since Linux 5.19
 }
 
@@ -122,17 +120,17 @@ func (g *Group) dirOf(f Feature) (dir, bool) {
 	}
 }
 
-func (g *Group) openCounter(s source, flags int) (c Counter, err error) {
+func (g *Group) openCounter(s source) (c Counter, err error) {
 	c = Counter{FD: -1, Key: s.key, Scale: s.scale}
 	if d, ok := g.dirOf(s.feature); ok {
-		c.FD, err = d.open(s.file, flags)
+		c.FD, err = d.open(s.file, unix.O_RDONLY)
 	}
 	return c, err
 }
 
 // read returns zero for what the host cannot measure.
 func (g *Group) read(s source) (int64, error) {
-	c, err := g.openCounter(s, unix.O_RDONLY)
+	c, err := g.openCounter(s)
 	if c.FD < 0 {
 		return 0, err
 	}
@@ -233,13 +231,6 @@ func formatLimit(n int64, unlimited string) string {
 	return strconv.FormatInt(n, 10)
 }
 
-// ResetPeak lowers the peak of memory to what is in use now; see [Counter.Reset].
-func (g *Group) ResetPeak() error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.counters.PeakMemory.Reset()
-}
-
 // Usage returns what the group's processes have used, dead ones included.
 func (g *Group) Usage() (Usage, error) {
 	g.mu.Lock()
@@ -254,12 +245,9 @@ func (g *Group) Usage() (Usage, error) {
 	cpu, cpuErr := g.read(dialect.cpu)
 	memory, memoryErr := g.read(dialect.memory)
 	pids, pidsErr := g.read(source{Pids, "pids.current", "", 1})
-	peak, peakErr := g.counters.PeakMemory.Read()
-	if errors.Is(peakErr, errors.ErrUnsupported) {
-		peakErr = nil
-	}
+	peak, peakErr := g.read(dialect.peak)
 	usage := Usage{CPU: time.Duration(cpu), Memory: memory, PeakMemory: peak, Pids: int(pids)}
-	return usage, errors.Join(cpuErr, memoryErr, pidsErr, peakErr)
+	return usage, errors.Join(cpuErr, memoryErr, pidsErr, ignoreMissing(peakErr))
 }
 
 // Release closes the descriptors that were for init, once init has its copies.
@@ -269,10 +257,8 @@ func (g *Group) Release() {
 	g.release()
 }
 
-// release keeps the peak open, since on v2 a reset is seen only through the open
-// file that it was written to.
 func (g *Group) release() {
-	for _, fd := range []*int{&g.init.fd, &g.work.fd, &g.counters.CPU.FD, &g.counters.OOMKills.FD} {
+	for _, fd := range []*int{&g.init.fd, &g.work.fd, &g.counters.CPU.FD, &g.counters.PeakMemory.FD, &g.counters.OOMKills.FD} {
 		closeFD(fd)
 	}
 	for i := range g.tasks {
@@ -287,7 +273,6 @@ func (g *Group) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.release()
-	closeFD(&g.counters.PeakMemory.FD)
 	var errs []error
 	deadline := time.Now().Add(closeTimeout)
 	for _, top := range slices.Backward(g.tops) { // the first goes last, for Sweep

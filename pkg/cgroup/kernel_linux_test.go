@@ -1,7 +1,6 @@
 package cgroup
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -95,12 +94,9 @@ func TestCountersTellWhatHappened(t *testing.T) {
 	assert.Greater(t, time.Duration(value(t, counters.CPU)), cmd.ProcessState.SystemTime()/2)
 
 	g.Release()
-	if err := g.ResetPeak(); !errors.Is(err, errors.ErrUnsupported) {
-		require.NoError(t, err)
-		usage, err := g.Usage()
-		require.NoError(t, err)
-		assert.Less(t, usage.PeakMemory, int64(16*mib))
-	}
+	usage, err := g.Usage()
+	require.NoError(t, err)
+	assert.InDelta(t, 32*mib, usage.PeakMemory, mib)
 }
 
 func TestUpdateTightensAndLoosens(t *testing.T) {
