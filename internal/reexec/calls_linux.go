@@ -26,8 +26,6 @@ func (s *server) acceptCall() {
 
 func (s *server) perform(call *Call) ([]int, error) {
 	switch call.Op {
-	case Ping:
-		return nil, nil
 	case Sockets:
 		return makeSockets(call.Numbers)
 	case Layer:

@@ -188,7 +188,6 @@ const (
 	Chtimes           // Path to the access and modification times in Numbers, in nanoseconds
 	Sockets           // one for each domain, type and protocol in Numbers; replies with them
 	Discard           // whatever is written to FDs, until they close
-	Ping              // nothing
 	Layer             // replies with the directory that takes the writes to the mount at Path
 	Link              // the nameless file in FDs to Other, which is then renamed to Path
 )
