@@ -6,10 +6,12 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
@@ -32,6 +34,49 @@ func TestGuardFollowsNoPlantedLinkToASource(t *testing.T) {
 	installing := cli(t, "start", "-w", workspace, "--ro", source+":/data", "--runtime", "node", "--package", "/data/package.tgz")
 	installing.refused(t, "goes through a link")
 	assert.Equal(t, "private", runShell(t, "cat /data/key", "--ro", workspace+":/w", "--ro", source+":/data").ok(t), "no workload writes there")
+}
+
+func TestGuardFollowsNoLinkThatIsSwappedInDuringAStart(t *testing.T) {
+	workspace, private := t.TempDir(), t.TempDir()
+	writeText(t, private+"/key", "private")
+	writeText(t, workspace+"/data/key", "public")
+	require.NoError(t, os.Symlink(private, workspace+"/link"))
+
+	var swapping sync.WaitGroup
+	defer swapping.Wait()
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	swapping.Go(func() {
+		for ctx.Err() == nil {
+			assert.NoError(t, unix.Renameat2(unix.AT_FDCWD, workspace+"/data", unix.AT_FDCWD, workspace+"/link", unix.RENAME_EXCHANGE))
+		}
+	})
+	config := nsbox.Config{ProjectDir: workspace, Volumes: []nsbox.Volume{{Source: workspace + "/data", Target: "/data", ReadOnly: true}}}
+	started := 0
+	eventually(t, "ten starts", func() bool {
+		if output, err := nsbox.Command(ctx, config, "cat", "/data/key").Output(); err == nil {
+			require.Equal(t, "public", string(output))
+			started++
+		}
+		return started == 10
+	})
+}
+
+func TestGuardShowsNoLaterMountOfTheHost(t *testing.T) {
+	// The command after "$0" waits while the host mounts beneath a shared directory.
+	const script = `set -e; mount --bind "$0" "$0"; mount --make-shared "$0"; cd "$0"; mkdir sub; mkfifo -m 666 ready go
+		"$@" sh -c 'echo >"$0/ready"; read _ <"$0/go"; ls "$0/sub"' "$0" &
+		read _ <ready; mount -t tmpfs later sub; touch sub/later; echo >go; wait $!`
+	seenBy := func(dir string, prefix ...string) string {
+		unshare := []string{"--mount"}
+		if !isRoot() {
+			unshare = append(unshare, "--map-root-user")
+		}
+		return finish(t, hostCommand(t, "unshare", append(append(unshare, "sh", "-c", script, dir), prefix...)...)).ok(t)
+	}
+	assert.Equal(t, "later", seenBy(t.TempDir(), "unshare", "--mount", "--propagation", "unchanged"))
+	dir := t.TempDir()
+	assert.Empty(t, seenBy(dir, binary("nsbox"), "run", "--ro", dir))
 }
 
 func TestGuardPinsTheWayToAReadOnlyVolume(t *testing.T) {

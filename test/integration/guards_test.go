@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
@@ -38,10 +40,15 @@ func TestGuardHidesTheHostsFiles(t *testing.T) {
 }
 
 func TestGuardKeepsTheRootReadOnly(t *testing.T) {
-	for line := range strings.Lines(runShell(t, "cat /proc/self/mountinfo").ok(t)) {
+	mounts := runShell(t, "cat /proc/self/mountinfo", "-w", t.TempDir()).ok(t)
+	assert.Contains(t, mounts, " /proc/sys ro,")
+	for line := range strings.Lines(mounts) {
 		fields := strings.Fields(line)
 		target, options := fields[4], strings.Split(fields[5], ",")
 		assert.Contains(t, options, "nosuid", target)
+		if dir := filepath.Dir(target); dir != "/dev" && dir != "/proc" { // the nodes, and /dev/null as a mask
+			assert.Contains(t, options, "nodev", target)
+		}
 		if options[0] != "ro" {
 			assert.Contains(t, []string{"/proc", "/dev/pts", "/dev/shm", "/tmp", "/home/sandbox", "/workspace"}, target)
 		}
@@ -125,8 +132,27 @@ func TestGuardHidesInit(t *testing.T) {
 
 func TestGuardKeepsAReplacedBinarySealed(t *testing.T) {
 	copied := filepath.Join(t.TempDir(), "nsbox")
-	script := `cp "$0" "$1" && exec 7<"$1" && rm "$1" && /proc/self/fd/7 run echo ran`
-	assert.Equal(t, "ran", finish(t, hostCommand(t, "sh", "-c", script, binary("nsbox"), copied)).ok(t))
+	marker := uniqueSleep()
+	script := `cp "$0" "$1" && exec 7<"$1" && rm "$1" && exec /proc/self/fd/7 run sh -c "sleep $2"`
+	owner := hostCommand(t, "sh", "-c", script, binary("nsbox"), copied, marker+";:")
+	require.NoError(t, owner.Start())
+	defer func() { _, _ = owner.Process.Kill(), owner.Wait() }()
+	eventually(t, "the sleep", func() bool { return processesWith(marker) == 1 })
+
+	held, err := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", owner.Process.Pid))
+	require.NoError(t, err)
+	i := slices.IndexFunc(held, func(fd string) bool {
+		link, _ := os.Readlink(fd)
+		return strings.Contains(link, "memfd:nsbox-init")
+	})
+	require.GreaterOrEqual(t, i, 0)
+	program, err := os.Open(held[i])
+	require.NoError(t, err)
+	defer program.Close()
+	seals, err := unix.FcntlInt(program.Fd(), unix.F_GET_SEALS, 0)
+	require.NoError(t, err)
+	const unchangeable = unix.F_SEAL_WRITE | unix.F_SEAL_GROW | unix.F_SEAL_SHRINK
+	assert.Equal(t, unchangeable, seals&unchangeable)
 }
 
 func TestGuardInitSurvivesEverySignal(t *testing.T) {
@@ -140,6 +166,7 @@ func TestGuardMasksProc(t *testing.T) {
 	for _, name := range []string{"cmdline", "interrupts", "kallsyms"} {
 		onlyOutside(t, `test -n "$(head -c 1 /proc/`+name+`)"`)
 	}
+	onlyOutside(t, "test -f /proc/keys")
 }
 
 func TestGuardDropsEveryPrivilege(t *testing.T) {
@@ -173,6 +200,18 @@ func TestGuardForbidsSetIDFilesOnTheHost(t *testing.T) {
 		onlyOutside(t, "cd "+dir+" && touch f && rm -f g h && "+pythonScript("import os; "+code), "--rw", dir)
 	}
 	runShell(t, "touch f && chmod 755 f", "-w", dir).ok(t)
+
+	// Init, which serves file calls, is not under the filter.
+	box := newBox(t, nsbox.Config{ProjectDir: dir})
+	const setID = os.ModeSetuid | os.ModeSetgid | 0o6000
+	require.NoError(t, box.WriteFile("written", nil, setID|0o755))
+	require.NoError(t, box.Chmod("f", setID|0o700))
+	assert.Equal(t, "700\n755", shell(t, box, "stat -c %a f written"))
+}
+
+func TestGuardDumpsNoCore(t *testing.T) {
+	// At a limit of one byte, the kernel starts none of the host's core handlers either.
+	assert.Regexp(t, `^Max core file size +(1 +1|0 +0) `, runShell(t, "grep core /proc/self/limits").ok(t))
 }
 
 func TestGuardForbidsNestedNamespaces(t *testing.T) {

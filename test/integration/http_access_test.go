@@ -130,6 +130,9 @@ func TestHTTPListeners(t *testing.T) {
 
 	cli(t, append([]string{"serve", "--ro", dir + "/tls"}, flags...)...).refused(t, "would see", keyFile)
 	cli(t, "serve", "--listen", "unix:"+dir+"/api.sock", "--ro", dir).refused(t, "would see", "api.sock")
+	t.Setenv("NSBOX_STATE_DIR", s.state)
+	t.Setenv("NSBOX_TOKEN", "")
+	cli(t, "serve", "--listen", "127.0.0.1:0", "--ro", secure.ready.TokenFile+":/token").refused(t, "would see", secure.ready.TokenFile)
 	cli(t, "serve", "--listen", "8080").refused(t, "ADDR:PORT")
 	t.Setenv("NSBOX_TOKEN", operatorToken)
 	cli(t, "serve", "--listen", "127.0.0.1:0", "-e", "NSBOX_TOKEN").refused(t, "token")
