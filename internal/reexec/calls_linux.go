@@ -149,6 +149,9 @@ func openFile(name string, flags, mode int64) (int, error) {
 	case flags&unix.O_PATH != 0:
 	case kind != unix.S_IFREG && kind != unix.S_IFDIR:
 		err = failed(StepSpecial, name, unix.ENXIO)
+	case flags&unix.O_ACCMODE != unix.O_RDONLY && stat.Mode&(unix.S_ISUID|unix.S_ISGID) != 0:
+		// The workload's write would clear these bits, but root's keeps them.
+		err = errors.Join(unix.Fchmod(fd, stat.Mode&permissions), unix.SetNonblock(fd, false))
 	default:
 		err = unix.SetNonblock(fd, false)
 	}

@@ -206,7 +206,9 @@ func TestGuardForbidsSetIDFilesOnTheHost(t *testing.T) {
 	const setID = os.ModeSetuid | os.ModeSetgid | 0o6000
 	require.NoError(t, box.WriteFile("written", nil, setID|0o755))
 	require.NoError(t, box.Chmod("f", setID|0o700))
-	assert.Equal(t, "700\n755", shell(t, box, "stat -c %a f written"))
+	require.NoError(t, os.Chmod(writeText(t, dir+"/existing", ""), setID|0o755))
+	require.NoError(t, box.AppendFile("existing", []byte("x"), 0o644))
+	assert.Equal(t, "700\n755\n755", shell(t, box, "stat -c %a f written existing"))
 }
 
 func TestGuardDumpsNoCore(t *testing.T) {
