@@ -25,7 +25,7 @@ func (r *Relay) startInput(terminal bool) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		feeder := feeder{stop: stop, terminal: terminal, to: r.input, end: end}
+		feeder := feeder{stop: stop, terminal: terminal, to: r.input, end: end, fail: r.fail}
 		if err := control(file, feeder.feed); err != nil {
 			end()
 		}
@@ -45,6 +45,7 @@ type feeder struct {
 	to         *os.File
 	terminal   bool
 	end        func()
+	fail       func(error)
 }
 
 func (f feeder) feed(from int) {
@@ -65,6 +66,10 @@ func (f feeder) feed(from int) {
 		n, err := unix.Read(from, buffer[:])
 		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.EAGAIN) {
 			continue
+		}
+		// A terminal that hung up, or an input not open for reading, is merely empty.
+		if err != nil && kind == unix.S_IFREG && !errors.Is(err, unix.EBADF) {
+			f.fail(os.NewSyscallError("read the command's input", err))
 		}
 		if n <= 0 {
 			break

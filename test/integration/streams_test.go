@@ -64,6 +64,10 @@ func TestStreamsReportAFailedWrite(t *testing.T) {
 	hostShell(t, `$RUN yes >/dev/full`).refused(t, "no space")
 }
 
+func TestStreamsReportAFailedRead(t *testing.T) {
+	hostShell(t, `exec 7</proc/self/mem; $RUN cat <&7; exit`).refused(t, "input/output error")
+}
+
 func TestStreamsDoNotWaitForBackgroundProcesses(t *testing.T) {
 	marker := uniqueSleep()
 	assert.Equal(t, "done", runShell(t, "sleep "+marker+" & echo done").ok(t))
