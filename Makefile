@@ -23,8 +23,10 @@ NODE_MODULES := clients/node/node_modules
 .NOTPARALLEL:
 .PHONY: build deps test test-long test-unit test-binaries test-root test-user test-guest test-systemd test-programs test-packages test-manifests lint cross bench dist clean
 
+# A C library would slow every start, so nsbox leaves custom profiles to nsboxd.
 build:
-	go build $(STATIC) -o $(BIN)/ ./cmd/...
+	CGO_ENABLED=0 go build -tags $(TAGS) -ldflags '-s -w' -o $(BIN)/ ./cmd/nsbox
+	go build $(STATIC) -o $(BIN)/ ./cmd/nsboxd
 
 deps:
 	scripts/install-deps

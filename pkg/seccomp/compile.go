@@ -1,4 +1,4 @@
-//go:build linux && cgo && libseccomp
+//go:build linux && libseccomp
 
 package seccomp
 
@@ -12,12 +12,14 @@ import (
 	"runtime"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/nsbox/nsbox/pkg/seccomp/internal/profile"
 )
 
 // CanCompile reports whether this build can compile custom profiles.
 const CanCompile = true
+
+// ChildCommand is the nsboxd command that compiles the profile on its standard
+// input, for a program that is built without cgo.
+const ChildCommand = "compile-seccomp"
 
 const (
 	maxProfileSize = 4 << 20
@@ -46,9 +48,13 @@ func compile(profilePath, cacheDir string) (Filter, error) {
 	if err := unix.Uname(&uname); err != nil {
 		return nil, err
 	}
-	target := profile.Target{Arch: runtime.GOARCH, Kernel: unix.ByteSliceToString(uname.Release[:])}
+	kernel := unix.ByteSliceToString(uname.Release[:])
+	compiler, err := compilerVersion()
+	if err != nil {
+		return nil, err
+	}
 
-	key := sha256.Sum256(fmt.Appendf(nil, "%v %s %s", target, profile.LibraryVersion(), source))
+	key := sha256.Sum256(fmt.Appendf(nil, "%s %s %s %s", runtime.GOARCH, kernel, compiler, source))
 	cachePath := filepath.Join(cacheDir, fmt.Sprintf("%x.v%d.bpf", key, cacheVersion))
 	if cacheDir != "" {
 		if filter, ok := readCached(cachePath); ok {
@@ -56,11 +62,7 @@ func compile(profilePath, cacheDir string) (Filter, error) {
 		}
 	}
 
-	parsed, err := profile.Parse(source)
-	if err != nil {
-		return nil, err
-	}
-	filter, err := parsed.Compile(target)
+	filter, err := compileSource(source, kernel)
 	if err != nil || cacheDir == "" {
 		return filter, err
 	}

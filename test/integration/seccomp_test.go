@@ -56,3 +56,19 @@ func TestSeccompDockersProfileRuns(t *testing.T) {
 		assert.Equal(t, "ok", shell(t, newBox(t, config), "echo ok | cat"))
 	}
 }
+
+func TestSeccompProfileThroughTheCLI(t *testing.T) {
+	profile := func(call string) string {
+		return writeText(t, filepath.Join(t.TempDir(), "profile.json"),
+			`{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"name": "`+call+`", "action": "SCMP_ACT_ERRNO"}]}`)
+	}
+	if !seccomp.CanCompile {
+		runShell(t, "uname", "--seccomp", profile("uname")).refused(t, "-tags libseccomp")
+		return
+	}
+	runShell(t, "uname").ok(t)
+	for range 2 { // compiled, then cached
+		assert.Contains(t, runShell(t, "uname", "--seccomp", profile("uname")).stderr, "not permitted")
+	}
+	runShell(t, "uname", "--seccomp", profile("unmae")).refused(t, "profile.json", `cannot refuse "unmae"`)
+}
