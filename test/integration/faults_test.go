@@ -33,6 +33,9 @@ func failEachCall(t *testing.T, choose func([]call) []call, args ...string) (wan
 		if strings.HasSuffix(hit.name, "msg") || hit.name == "pread64" { // init had no way to say why
 			causes = append(causes, "died", "has ended")
 		}
+		if strings.HasPrefix(hit.name, "setres") || hit.name == "setgroups" { // Go aborts when its threads disagree
+			causes = append(causes, "init failed")
+		}
 		assertWholeOrRefused(t, hit, good.stdout, o, causes...)
 		if o.code != 0 {
 			refusals++
