@@ -131,8 +131,8 @@ func checkOverlay(e *examination) HostCheck {
 	if e.trial != nil {
 		return skipped()
 	}
-	// Any directory will do as the lower layer, since nothing is to run.
-	box, err := New(e.ctx, Config{Rootfs: "/usr"})
+	// Nothing is to run, so any directory with no mount beneath it will do as the lower layer.
+	box, err := New(e.ctx, Config{Rootfs: "/usr/bin"})
 	if err == nil {
 		err = box.Close()
 	}

@@ -69,7 +69,8 @@ function prepareFile(file) {
   Reflect.deleteProperty(process, "_eval");
   return () => {
     process.nextTick(() => {
-      const everywhere = ["console", "crypto", "process"];
+      const everywhere = ["console", "process"];
+      if (parseInt(process.versions.node, 10) >= 19) everywhere.push("crypto");
       for (const name of [...Module.builtinModules, "require", "exports", "__filename", "__dirname"]) {
         if (!everywhere.includes(name)) Reflect.deleteProperty(globals, name);
       }
