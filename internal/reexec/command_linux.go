@@ -227,10 +227,17 @@ func (c *command) abandon() {
 	c.stopTimer()
 }
 
+// ran waits for the start, and reports whether it succeeded.
+func (c *command) ran() bool {
+	<-c.started
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.ended
+}
+
 // exited takes note of the main process's end, and reports whether every other
 // process must now end too.
 func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
-	<-c.started
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ended = true

@@ -155,6 +155,7 @@ func (s *server) reapAll() {
 		c := s.take(func(c *command) bool { return c.process.Pid() == pid })
 		switch {
 		case c == nil: // an orphan
+		case !c.ran(): // start has answered for it
 		case c.exited(status, &usage):
 			killAll()
 			last = append(last, c)

@@ -42,6 +42,20 @@ func TestCommandErrorsAreTyped(t *testing.T) {
 	assert.ErrorIs(t, box.Command(t.Context(), "true").Run(), nsbox.ErrClosed)
 }
 
+// With a process in the background, init may reap the child before it learns that the start failed.
+func TestCommandThatCannotStartSparesABusySandbox(t *testing.T) {
+	t.Parallel()
+	box := newBox(t, nsbox.Config{})
+	shell(t, box, "sleep 600 & echo $! >pid")
+	for range 200 {
+		require.ErrorAs(t, box.Command(t.Context(), "./missing").Run(), new(*nsbox.ExecError))
+		misplaced := box.Command(t.Context(), "true")
+		misplaced.Dir = "missing"
+		require.ErrorIs(t, misplaced.Run(), fs.ErrNotExist)
+	}
+	shell(t, box, "kill -0 $(cat pid)")
+}
+
 func TestCommandTakesItsOwnSettings(t *testing.T) {
 	box := newBox(t, nsbox.Config{Env: []string{"A=1", "B=${A}2$$", "C=box"}})
 	reader, writer, err := os.Pipe()
