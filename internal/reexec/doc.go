@@ -25,5 +25,6 @@
 //
 // One thread loads the seccomp filter for itself and clones every command, which
 // inherits it. Another reaps, and the main one watches the other sockets, so
-// neither waits for a command that is slow to start.
+// neither waits for a command that is slow to start. A fourth, started when it is
+// first needed, answers the calls that the filter cannot judge.
 package reexec

@@ -152,6 +152,9 @@ func (s *server) reapAll() {
 		if err != nil {
 			break
 		}
+		if status.Stopped() { // it asked its parent to trace it
+			continue
+		}
 		c := s.take(func(c *command) bool { return c.process.Pid() == pid })
 		switch {
 		case c == nil: // an orphan

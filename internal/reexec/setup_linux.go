@@ -115,7 +115,7 @@ func (s *server) spawn(confined chan<- error) {
 	err := configureNamespaces(s.setup)
 	if err == nil {
 		serveEarlySockets()
-		err = confineThread(s.setup.Filter)
+		err = s.confineThread()
 	}
 	confined <- err
 	if err == nil {
@@ -136,18 +136,6 @@ func becomeUser(setup *Setup) error {
 		return err
 	}
 	return syscall.Setresuid(rootfs.ID, rootfs.ID, rootfs.ID)
-}
-
-// resetSignals removes Go's handlers. The kernel then drops every signal that
-// the workload sends to its process 1, and commands inherit none as ignored.
-func resetSignals() {
-	const lastSignal, setSize = 64, 8
-	var defaultAction [4]uintptr
-	for signal := uintptr(1); signal <= lastSignal; signal++ {
-		if signal != uintptr(unix.SIGURG) { // the scheduler's own, and harmless
-			_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, signal, uintptr(unsafe.Pointer(&defaultAction)), 0, setSize, 0, 0)
-		}
-	}
 }
 
 func configureNamespaces(setup *Setup) error {
@@ -197,7 +185,7 @@ func loopbackUp() error {
 }
 
 // confineThread gives the calling thread what every command must inherit.
-func confineThread(filter []byte) error {
+func (s *server) confineThread() error {
 	if err := limitProcess(); err != nil {
 		return failed("set rlimits", "", err)
 	}
@@ -216,13 +204,7 @@ func confineThread(filter []byte) error {
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return failed("set no_new_privs", "", err)
 	}
-	if len(filter) == 0 {
-		return nil
-	}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(bpfProgram(filter)))); errno != 0 {
-		return failed("load the seccomp filter", "", errno)
-	}
-	return nil
+	return s.loadFilter(s.setup.Filter)
 }
 
 func bpfProgram(filter []byte) *unix.SockFprog {

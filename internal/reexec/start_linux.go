@@ -70,6 +70,7 @@ func (s *server) prepareProcess(request *Start) (process *spawn.Process, master,
 	}
 
 	p := spawn.New(0)
+	addDefaultSignals(p)
 	s.addLimits(p)
 	// After joining, so that the namespace's root is the sandbox's cgroup. No
 	// descendant can leave the namespace, so it also marks the command's tree.

@@ -61,7 +61,7 @@ type Process struct {
 
 // New prepares a child that is cloned with these further flags.
 func New(flags uint64) *Process {
-	const usualSteps = 32
+	const usualSteps = 80
 	p := &Process{steps: make([]step, 0, usualSteps), names: make([]string, 0, usualSteps), pidfd: -1}
 	// Without handlers, no signal can run Go code on the shared stack.
 	p.args.flags = flags | unix.CLONE_VM | unix.CLONE_VFORK | unix.CLONE_CLEAR_SIGHAND | unix.CLONE_PARENT_SETTID

@@ -25,7 +25,7 @@ func (s *Sandbox) planFilter(b *blueprint) error {
 	if err != nil {
 		return err
 	}
-	b.setup.Filter = nil
+	b.setup.Filter = seccomp.GuardInit()
 	if writesToHost {
 		b.setup.Filter = seccomp.DenySetID()
 	}

@@ -52,7 +52,7 @@ func TestCustomProfileOnTheKernel(t *testing.T) {
 	onFilteredThread(t, filter, func() {
 		assert.NoError(t, DenySetID().Load())
 		assert.ErrorIs(t, unix.Uname(new(unix.Utsname)), unix.EPERM)
-		assert.ErrorIs(t, unix.Chmod(t.TempDir(), 0o4700), unix.EPERM)
+		assert.ErrorIs(t, unix.Chmod(t.TempDir(), 0o4700), unix.ENOSYS, "nobody listens")
 	})
 	assert.NoError(t, unix.Uname(new(unix.Utsname)))
 }

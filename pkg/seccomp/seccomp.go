@@ -3,6 +3,10 @@
 // The built-in filters are compiled by libseccomp ahead of time, so using them
 // needs no cgo and costs no start-up work. They exist for amd64 and arm64.
 // Compiling a Docker or OCI profile needs the libseccomp build tag.
+//
+// Two kinds of call cannot be judged by their arguments, and go to the filter's
+// listener: a prlimit that sets a limit by pid, and a chmod that names a set-ID
+// bit. Without a listener they fail.
 package seccomp
 
 import "runtime"
@@ -18,7 +22,7 @@ const instructionSize = 8
 // there is none. A call that is not on the list fails with ENOSYS, and a call
 // made through another architecture's convention kills the process.
 //
-// With denySetID, the filter also does the work of [DenySetID].
+// It does the work of [GuardInit], and with denySetID that of [DenySetID].
 func Builtin(denySetID bool) Filter {
 	if denySetID {
 		return native(builtinDenySetIDAmd64, builtinDenySetIDArm64)
@@ -26,9 +30,15 @@ func Builtin(denySetID bool) Filter {
 	return native(builtinAmd64, builtinArm64)
 }
 
-// DenySetID returns a filter to stack beneath a custom one, or nil if there is
-// none for the running architecture. It refuses to give a file the set-user-ID
-// or set-group-ID bit, and closes the routes by which a mode could get past it:
+// GuardInit returns a filter to stack beneath a custom one, or nil if there is
+// none for the running architecture. It passes every call but a prlimit that
+// could set a limit of init's.
+func GuardInit() Filter {
+	return native(guardInitAmd64, guardInitArm64)
+}
+
+// DenySetID is [GuardInit] that also refuses to give a file the set-user-ID or
+// set-group-ID bit, and closes the routes by which a mode could get past it:
 // openat2, io_uring, other architectures, and calls newer than itself.
 func DenySetID() Filter {
 	return native(denySetIDAmd64, denySetIDArm64)

@@ -18,6 +18,7 @@ import (
 
 const (
 	pass    = unix.SECCOMP_RET_ALLOW
+	ask     = unix.SECCOMP_RET_USER_NOTIF
 	kill    = unix.SECCOMP_RET_KILL_PROCESS
 	enosys  = unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)
 	eperm   = unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
@@ -124,17 +125,45 @@ func TestForeignArchitectureKills(t *testing.T) {
 	}
 }
 
+func TestInitVerdicts(t *testing.T) {
+	for _, filter := range []Filter{Builtin(false), Builtin(true), DenySetID(), GuardInit()} {
+		checkVerdicts(t, filter,
+			expect("setrlimit", pass, unix.SYS_PRLIMIT64, 0, unix.RLIMIT_AS, 0x1000),
+			expect("read another's limit", pass, unix.SYS_PRLIMIT64, 1, unix.RLIMIT_AS, 0, 0x1000),
+			expect("set it", ask, unix.SYS_PRLIMIT64, 1, unix.RLIMIT_AS, 0x1000),
+			expect("set it in disguise", ask, unix.SYS_PRLIMIT64, 1|highBit, unix.RLIMIT_AS, highBit),
+		)
+	}
+	for _, c := range []struct {
+		filter        string
+		arch, prlimit uint32
+	}{
+		{guardInitAmd64, unix.AUDIT_ARCH_I386, 340},
+		{guardInitAmd64, unix.AUDIT_ARCH_X86_64, 302 | 1<<30},
+		{guardInitArm64, unix.AUDIT_ARCH_ARM, 369},
+	} {
+		run := bpftest.New(t, []byte(c.filter))
+		assert.EqualValues(t, pass, run(c.arch, c.prlimit, 0, unix.RLIMIT_AS, 0x1000))
+		assert.EqualValues(t, ask, run(c.arch, c.prlimit, 1, unix.RLIMIT_AS, 0x1000))
+	}
+}
+
+// askInstead gives chmod's verdict where that of the other calls is known.
+var askInstead = map[uint32]uint32{pass: pass, eperm: ask}
+
 func TestSetIDVerdicts(t *testing.T) {
 	for _, filter := range []Filter{Builtin(true), DenySetID()} {
 		for mode, want := range map[uint64]uint32{0o1777: pass, 0o4755: eperm, 0o2644: eperm, 0o6755: eperm} {
 			checkVerdicts(t, filter,
-				expect("fchmod", want, unix.SYS_FCHMOD, 0, mode),
-				expect("fchmodat", want, unix.SYS_FCHMODAT, 0, 0, mode),
+				expect("fchmod", askInstead[want], unix.SYS_FCHMOD, 0, mode),
+				expect("fchmodat", askInstead[want], unix.SYS_FCHMODAT, 0, 0, mode),
 				expect("mknodat", want, unix.SYS_MKNODAT, 0, 0, mode|unix.S_IFREG),
 				expect("O_CREAT", want, unix.SYS_OPENAT, 0, 0, unix.O_CREAT|unix.O_RDWR, mode),
 				expect("O_TMPFILE", want, unix.SYS_OPENAT, 0, 0, unix.O_TMPFILE|unix.O_RDWR, mode),
 				expect("a mode that open ignores", pass, unix.SYS_OPENAT, 0, 0, unix.O_DIRECTORY, mode),
 				expect("mkdirat", pass, unix.SYS_MKDIRAT, 0, 0, mode),
+				expect("a filter", pass, unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC),
+				expect("a listener", unix.SECCOMP_RET_ERRNO|uint32(unix.EBUSY), unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER),
 				expect("openat2", enosys, unix.SYS_OPENAT2),
 				expect("fchmodat2", enosys, unix.SYS_FCHMODAT2),
 				expect("io_uring", enosys, unix.SYS_IO_URING_SETUP),
@@ -151,7 +180,8 @@ func TestSetIDVerdictsOnAmd64sOlderCalls(t *testing.T) {
 		run := bpftest.New(t, []byte(filter))
 		for mode, want := range map[uint64]uint32{0o755: pass, 0o4755: eperm, 0o2755: eperm} {
 			assert.Equal(t, want, run(unix.AUDIT_ARCH_X86_64, open, 0, unix.O_CREAT, mode))
-			for _, number := range []uint32{creat, chmod, mknod} {
+			assert.Equal(t, askInstead[want], run(unix.AUDIT_ARCH_X86_64, chmod, 0, mode))
+			for _, number := range []uint32{creat, mknod} {
 				assert.Equal(t, want, run(unix.AUDIT_ARCH_X86_64, number, 0, mode))
 			}
 		}
@@ -186,7 +216,7 @@ func TestOnTheKernel(t *testing.T) {
 	}
 
 	onFilteredThread(t, Builtin(true), func() {
-		assert.ErrorIs(t, unix.Chmod(file, 0o4700), unix.EPERM)
+		assert.ErrorIs(t, unix.Chmod(file, 0o4700), unix.ENOSYS, "nobody listens")
 		assert.ErrorIs(t, openat2(), unix.ENOSYS)
 		runtime.GC()
 

@@ -57,8 +57,8 @@ func generate() ([]byte, error) {
 
 func (p policy) build(arch architecture) ([]unix.SockFilter, error) {
 	allowlist, guards, err := p.compile(arch)
-	if err != nil {
-		return nil, err
+	if err != nil || p.allowlist == nil {
+		return guards, err
 	}
 	return compact(arch.audit, allowlist, guards)
 }
@@ -66,11 +66,18 @@ func (p policy) build(arch architecture) ([]unix.SockFilter, error) {
 // compile returns the policy's two filters as libseccomp makes them.
 func (p policy) compile(arch architecture) (allowlist, guards []unix.SockFilter, err error) {
 	compile := func(source profile.Profile) []unix.SockFilter {
-		raw, compileErr := source.Compile(profile.Target{Arch: arch.goarch})
+		raw, compileErr := source.Compile(profile.Target{Arch: arch.goarch, Agent: true})
 		program := make([]unix.SockFilter, len(raw)/unix.SizeofSockFilter)
 		_, decodeErr := binary.Decode(raw, binary.LittleEndian, program)
 		err = errors.Join(err, compileErr, decodeErr)
 		return program
+	}
+	if p.allowlist == nil {
+		open := profile.Profile{DefaultAction: "SCMP_ACT_ALLOW", Architectures: []string{"x86", "x32", "arm"}}
+		allowlist = compile(open)
+		open.Syscalls = p.guards
+		guards = compile(open)
+		return allowlist, guards, err
 	}
 	allowlist = compile(profile.Profile{DefaultAction: "SCMP_ACT_ERRNO", DefaultErrnoRet: new(uint16(unix.ENOSYS)), Syscalls: p.allowlist})
 	guards = compile(profile.Profile{DefaultAction: "SCMP_ACT_ALLOW", Syscalls: p.guards})

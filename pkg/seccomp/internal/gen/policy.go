@@ -16,7 +16,7 @@ import (
 // arguments" in an allowlist. A call runs only if it passes both.
 type policy struct {
 	name      string
-	allowlist []profile.Rule // anything else gets ENOSYS
+	allowlist []profile.Rule // anything else gets ENOSYS; if nil, the guards alone bind every convention
 	guards    []profile.Rule // anything else passes
 }
 
@@ -24,7 +24,8 @@ func policies(arch string) []policy {
 	return []policy{
 		{"builtin", allowlist(), guards()},
 		{"builtinDenySetID", allowlist(), slices.Concat(guards(), setIDGuards())},
-		{"denySetID", []profile.Rule{allow(knownCalls(arch))}, setIDGuards()},
+		{"denySetID", []profile.Rule{allow(knownCalls(arch))}, slices.Concat(initGuards(), setIDGuards())},
+		{"guardInit", nil, initGuards()},
 	}
 }
 
@@ -48,7 +49,14 @@ func guards() []profile.Rule {
 		// Every other namespace needs a capability that only this one grants.
 		refuse("clone unshare", unix.EPERM, hasBit(0, unix.CLONE_NEWUSER)),
 	}
-	return append(rules, socketGuards()...)
+	return slices.Concat(rules, socketGuards(), initGuards())
+}
+
+// initGuards cover the one call by which a process may change another of its
+// user that holds more capabilities. Only init knows which ids its threads have.
+func initGuards() []profile.Rule {
+	const pid, newLimit = 0, 2
+	return []profile.Rule{askInit("prlimit64", compare(pid, "NE", 0), compare(newLimit, "NE", 0))}
 }
 
 // socketGuards leave Unix sockets, TCP, UDP, ping and the netlink protocols that
@@ -83,11 +91,16 @@ func setIDGuards() []profile.Rule {
 	// These take their modes from memory, which a filter cannot read.
 	rules := []profile.Rule{refuse("openat2 io_uring_setup io_uring_enter io_uring_register", unix.ENOSYS)}
 
+	// While init dies, a listener of the workload's own could answer in its place.
+	rules = append(rules, refuse("seccomp", unix.EBUSY, hasBit(1, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER)))
+
 	const tmpfile = unix.O_TMPFILE &^ unix.O_DIRECTORY
 	for _, bit := range []uint64{unix.S_ISUID, unix.S_ISGID} {
 		rules = append(rules,
-			refuse("chmod fchmod creat mknod", unix.EPERM, hasBit(1, bit)),
-			refuse("fchmodat mknodat", unix.EPERM, hasBit(2, bit)))
+			askInit("chmod fchmod", hasBit(1, bit)), // a filter cannot tell a directory from a file
+			askInit("fchmodat", hasBit(2, bit)),
+			refuse("creat mknod", unix.EPERM, hasBit(1, bit)),
+			refuse("mknodat", unix.EPERM, hasBit(2, bit)))
 		// Unless open creates a file, its mode is whatever the register held.
 		for _, creates := range []uint64{unix.O_CREAT, tmpfile} {
 			rules = append(rules,
@@ -118,6 +131,10 @@ func allow(names string, args ...profile.Arg) profile.Rule {
 
 func refuse(names string, errno unix.Errno, args ...profile.Arg) profile.Rule {
 	return profile.Rule{Names: strings.Fields(names), Action: "SCMP_ACT_ERRNO", ErrnoRet: new(uint16(errno)), Args: args}
+}
+
+func askInit(names string, args ...profile.Arg) profile.Rule {
+	return profile.Rule{Names: strings.Fields(names), Action: "SCMP_ACT_NOTIFY", Args: args}
 }
 
 // compare looks at all 64 bits, though the kernel ignores the upper half of an

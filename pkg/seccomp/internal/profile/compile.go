@@ -77,7 +77,7 @@ func (p *Profile) Compile(target Target) ([]byte, error) {
 
 func (r *Rule) collect(verdicts map[libseccomp.ScmpSyscall][]verdict, target Target, fallback libseccomp.ScmpAction) error {
 	action, err := parseAction(r.Action, r.ErrnoRet)
-	if err != nil {
+	if err != nil && (action != libseccomp.ActNotify || !target.Agent) {
 		return err
 	}
 	alternatives, err := parseArgs(r.Args)
@@ -153,7 +153,7 @@ func parseAction(name string, errnoRet *uint16) (libseccomp.ScmpAction, error) {
 	case "SCMP_ACT_KILL_PROCESS":
 		return libseccomp.ActKillProcess, nil
 	case "SCMP_ACT_NOTIFY":
-		return 0, errors.New("SCMP_ACT_NOTIFY is not supported: nsbox runs no seccomp agent")
+		return libseccomp.ActNotify, errors.New("SCMP_ACT_NOTIFY is not supported: nsbox runs no seccomp agent")
 	}
 	return 0, fmt.Errorf("unknown action %q", name)
 }

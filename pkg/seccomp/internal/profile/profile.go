@@ -64,6 +64,9 @@ type Selector struct {
 type Target struct {
 	Arch   string // as in GOARCH
 	Kernel string // as in uname -r
+
+	// Agent admits SCMP_ACT_NOTIFY, which init answers for nsbox's own rules alone.
+	Agent bool
 }
 
 // Parse reads a profile. An unknown key is an error, since a misspelt "args"
