@@ -5,6 +5,7 @@ package image
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -59,11 +60,18 @@ func Normalize(reference string) (string, error) {
 		return bad(fmt.Sprintf("longer than %d bytes", maxReference))
 	}
 	for part := range strings.SplitSeq(repository, "/") {
-		if !spelled(part, lowerAlnum, lowerAlnum+"_.-") {
-			return bad("a repository is lower-case letters, digits and _.- between slashes")
+		if !isComponent(part) {
+			return bad("a repository is words of lower-case letters and digits, joined by /, ., _, __ or hyphens")
 		}
 	}
 	return full, nil
+}
+
+func isComponent(part string) bool {
+	joints := strings.FieldsFunc(part, func(r rune) bool { return strings.ContainsRune(lowerAlnum, r) })
+	return part != "" && strings.Trim(part, "._-") == part && !slices.ContainsFunc(joints, func(joint string) bool {
+		return joint != "." && joint != "_" && joint != "__" && strings.Trim(joint, "-") != ""
+	})
 }
 
 func spelled(word, first, rest string) bool {

@@ -14,6 +14,7 @@ func TestNormalize(t *testing.T) {
 		"alpine":                      "docker.io/library/alpine:latest",
 		"python:3.12-slim":            "docker.io/library/python:3.12-slim",
 		"index.docker.io/team/app:V1": "docker.io/team/app:V1",
+		"a/b__c---d.e_f":              "docker.io/a/b__c---d.e_f:latest",
 		"localhost/app":               "localhost/app:latest",
 		"Registry.example:5000/a/b":   "registry.example:5000/a/b:latest",
 		"[::1]:5000/a":                "[::1]:5000/a:latest",
@@ -26,7 +27,7 @@ func TestNormalize(t *testing.T) {
 		assert.Equal(t, want, again)
 	}
 	assert.Equal(t, "alpine:latest", Familiar("docker.io/library/alpine:latest"))
-	for _, bad := range []string{"", "Alpine", "a:", "../x", "a/../b", "a//b", "a+b", "a b", "docker://a", "a@sha256:12", "a\x00", strings.Repeat("a", 300)} {
+	for _, bad := range []string{"", "Alpine", "a:", "../x", "a/../b", "a//b", "a+b", "a b", "a-", "a..b", "a___b", "a._b", "docker://a", "a@sha256:12", "a\x00", strings.Repeat("a", 300)} {
 		_, err := Normalize(bad)
 		assert.ErrorContains(t, err, "bad image reference", bad)
 	}

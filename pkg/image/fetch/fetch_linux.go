@@ -15,8 +15,6 @@ import (
 	"fmt"
 	"hash"
 	"io"
-	"runtime"
-	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/klauspost/compress/gzip"
@@ -60,8 +58,6 @@ type Progress struct {
 
 func (o Options) maxSize() int64 { return cmp.Or(o.MaxSize, DefaultMaxSize) }
 
-var platform = v1.Platform{OS: "linux", Architecture: runtime.GOARCH}
-
 // A source is an image whose configuration has been verified, and whose layers
 // have not.
 type source struct {
@@ -77,6 +73,8 @@ func add(ctx context.Context, reference string, src source, options Options) (im
 		return image.Info{}, fmt.Errorf("the image's configuration: %w", err)
 	case file.OS != platform.OS || file.Architecture != platform.Architecture:
 		return image.Info{}, fmt.Errorf("the image is for %q, and this host is %s", file.OS+"/"+file.Architecture, platform)
+	case file.RootFS.Type != "layers":
+		return image.Info{}, fmt.Errorf(`the image's rootfs is of type %.80q, not "layers"`, file.RootFS.Type)
 	case len(src.layers) != len(file.RootFS.DiffIDs):
 		return image.Info{}, fmt.Errorf("the image has %d layers, and its configuration lists %d", len(src.layers), len(file.RootFS.DiffIDs))
 	case len(src.layers) > MaxLayers:
@@ -109,7 +107,7 @@ func add(ctx context.Context, reference string, src source, options Options) (im
 				return 0, fmt.Errorf("layer %d of %d: %w", i+1, len(src.layers), err)
 			}
 		}
-		return root.Size(), root.Sync()
+		return root.Size(), root.Finish()
 	})
 }
 
@@ -170,7 +168,7 @@ func decompress(out io.Writer, in io.Reader, budget *int64) error {
 		if in, err = gzip.NewReader(buffered); err != nil {
 			return err
 		}
-	case bytes.Equal(magic, []byte{0x28, 0xb5, 0x2f, 0xfd}):
+	case isZstd(magic):
 		decoder, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(256<<20))
 		if err != nil {
 			return err
@@ -183,6 +181,11 @@ func decompress(out io.Writer, in io.Reader, budget *int64) error {
 		err = errors.New("the image unpacks to more than the size limit")
 	}
 	return err
+}
+
+// isZstd also knows a skippable frame, with which parallel compressors begin.
+func isZstd(magic []byte) bool {
+	return string(magic) == "\x28\xb5\x2f\xfd" || len(magic) == 4 && magic[0]>>4 == 5 && string(magic[1:]) == "\x2a\x4d\x18"
 }
 
 type writerFunc func([]byte) (int, error)
@@ -200,6 +203,9 @@ func digestOf(data []byte) v1.Hash {
 }
 
 func verify(got, want v1.Hash) error {
+	if got.Algorithm != want.Algorithm {
+		return fmt.Errorf("only %s digests are supported, not %s", got.Algorithm, want.Algorithm)
+	}
 	if got != want {
 		return fmt.Errorf("digest mismatch: expected %s, got %s", want, got)
 	}
@@ -246,32 +252,24 @@ func follow(document []byte, manifests, content blobs) (source, error) {
 		if index.Manifests == nil {
 			return fromManifest(document, content)
 		}
-		chosen, err := choosePlatform(index.Manifests)
+		chosen, err := runnable(index.Manifests)
 		if err != nil {
 			return source{}, err
 		}
-		if document, err = manifests.read(chosen.Digest); err != nil {
+		if document, err = manifests.read(chosen[0].Digest); err != nil {
 			return source{}, fmt.Errorf("the image's manifest: %w", err)
 		}
 	}
 	return source{}, errors.New("the image's indexes are nested too deeply")
 }
 
-func choosePlatform(manifests []v1.Descriptor) (v1.Descriptor, error) {
-	var others []string
-	for _, manifest := range manifests {
-		if manifest.Platform == nil || manifest.Platform.Satisfies(platform) {
-			return manifest, nil
-		}
-		others = append(others, manifest.Platform.String())
-	}
-	return v1.Descriptor{}, fmt.Errorf("no image for %s, only for %.300q", platform, strings.Join(others, ", "))
-}
-
 func fromManifest(document []byte, content blobs) (source, error) {
 	manifest, err := v1.ParseManifest(bytes.NewReader(document))
 	if err != nil {
 		return source{}, err
+	}
+	if kind := manifest.Config.MediaType; kind != "" && !kind.IsConfig() {
+		return source{}, fmt.Errorf("it is an artifact of type %.200q, not an image", cmp.Or(manifest.ArtifactType, string(kind)))
 	}
 	config, err := content.read(manifest.Config.Digest)
 	if err != nil {

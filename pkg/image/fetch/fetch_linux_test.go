@@ -54,7 +54,9 @@ func sample(architecture, text string) v1.Image {
 		open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }
 		return must(tarball.LayerFromOpener(open, tarball.WithCompression(kind)))
 	}
-	base := must(mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: architecture, Config: v1.Config{Env: []string{"A=1"}}}))
+	base := must(mutate.ConfigFile(empty.Image, &v1.ConfigFile{
+		OS: "linux", Architecture: architecture, Config: v1.Config{Env: []string{"A=1"}}, RootFS: v1.RootFS{Type: "layers"},
+	}))
 	return must(mutate.AppendLayers(base, layer(tarOf("text", "base"), compression.GZip), layer(tarOf("text", text), compression.ZStd)))
 }
 

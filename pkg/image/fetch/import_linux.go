@@ -272,12 +272,10 @@ func layoutCandidates(open files) ([]candidate, error) {
 		file, _, err := open(path.Join("blobs", digest.Algorithm, digest.Hex))
 		return file, err
 	})
+	manifests, err := runnable(index.Manifests)
 	var candidates []candidate
-	for _, manifest := range index.Manifests {
-		if manifest.Platform != nil && !manifest.Platform.Satisfies(platform) {
-			continue
-		}
-		c := candidate{name: manifest.Annotations["io.containerd.image.name"], tag: manifest.Annotations["org.opencontainers.image.ref.name"]}
+	for _, manifest := range manifests {
+		c := candidate{name: manifest.Annotations["io.containerd.image.name"], tag: manifest.Annotations[tagAnnotation]}
 		if strings.ContainsAny(c.tag, "/:") {
 			c.name, c.tag = cmp.Or(c.name, c.tag), ""
 		}
@@ -289,9 +287,6 @@ func layoutCandidates(open files) ([]candidate, error) {
 			return follow(document, content, content)
 		}
 		candidates = append(candidates, c)
-	}
-	if len(candidates) == 0 && len(index.Manifests) > 0 {
-		_, err = choosePlatform(index.Manifests)
 	}
 	return candidates, err
 }

@@ -3,6 +3,7 @@ package unpack
 import (
 	"errors"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -102,7 +103,7 @@ func (r *Root) step(here directory, name string, create bool) (directory, error)
 	next, err := openSub(here, name)
 	if create && errors.Is(err, unix.ENOENT) {
 		if err = r.charge(0); err == nil {
-			err = makeDir(here, name, 0o755)
+			err = r.makeDir(here, name, 0o755, time.Time{})
 		}
 		if err == nil {
 			next, err = openSub(here, name)

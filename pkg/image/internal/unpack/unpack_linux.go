@@ -17,6 +17,7 @@ import (
 	"os"
 	"path"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -54,6 +55,12 @@ type Root struct {
 	// made holds the current layer's entries and their ancestors, which its own
 	// whiteouts must spare wherever in the layer they stand.
 	made map[dirent]bool
+
+	// dropped holds the special files that were left out, to which hard links may lead.
+	dropped map[dirent]bool
+
+	// times holds the directories' mtimes by inode, since each new entry changes one.
+	times map[uint64]time.Time
 }
 
 type directory struct {
@@ -75,14 +82,47 @@ func Create(dir string, limits Limits) (*Root, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Root{limits: limits, file: file, buffer: make([]byte, 256<<10)}, nil
+	return &Root{
+		limits: limits, file: file, buffer: make([]byte, 256<<10),
+		dropped: map[dirent]bool{}, times: map[uint64]time.Time{},
+	}, nil
 }
 
 // Size returns the bytes unpacked so far.
 func (r *Root) Size() int64 { return r.bytes }
 
-// Sync flushes everything to disk.
-func (r *Root) Sync() error { return os.NewSyscallError("syncfs", unix.Syncfs(int(r.file.Fd()))) }
+// Finish gives the directories their times, and flushes everything to disk.
+func (r *Root) Finish() error {
+	if err := r.stampAll(directory{fd: int(r.file.Fd())}, "."); err != nil {
+		return err
+	}
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(r.file.Fd())))
+}
+
+func (r *Root) stampAll(parent directory, name string) error {
+	dir, err := openSub(parent, name)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(dir.fd), name)
+	defer file.Close()
+	entries, err := file.ReadDir(0)
+	for _, entry := range entries {
+		if err == nil && entry.IsDir() {
+			err = r.stampAll(dir, entry.Name())
+		}
+	}
+	if mtime := r.times[dir.inode]; err == nil && !mtime.IsZero() {
+		err = stamp(parent, name, mtime)
+	}
+	return err
+}
+
+// stamp sets the time against which caches, such as Python's and fontconfig's, are checked.
+func stamp(parent directory, name string, mtime time.Time) error {
+	spec := unix.Timespec{Sec: mtime.Unix(), Nsec: int64(mtime.Nanosecond())}
+	return unix.UtimesNanoAt(parent.fd, name, []unix.Timespec{spec, spec}, unix.AT_SYMLINK_NOFOLLOW)
+}
 
 // Close releases the directory.
 func (r *Root) Close() error {
@@ -180,18 +220,16 @@ func (r *Root) create(parent directory, name string, header *tar.Header, content
 	case tar.TypeLink:
 		return r.link(parent, name, header.Linkname)
 	case tar.TypeDir:
-		return makeDir(parent, name, mode|uint32(header.Mode&unix.S_ISVTX)|0o700)
+		return r.makeDir(parent, name, mode|uint32(header.Mode&unix.S_ISVTX)|0o700, header.ModTime)
 	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
-		return r.prune(parent, name, false)
+		return r.drop(parent, name)
 	default:
 		return fmt.Errorf("unknown entry type %q", header.Typeflag)
 	}
 	if err != nil {
 		return err
 	}
-	// Compiled caches, such as Python's, are checked against these.
-	mtime := unix.Timespec{Sec: header.ModTime.Unix(), Nsec: int64(header.ModTime.Nanosecond())}
-	return unix.UtimesNanoAt(parent.fd, name, []unix.Timespec{mtime, mtime}, unix.AT_SYMLINK_NOFOLLOW)
+	return stamp(parent, name, header.ModTime)
 }
 
 func (r *Root) writeFile(parent directory, name string, mode uint32, content io.Reader) error {
@@ -204,7 +242,7 @@ func (r *Root) writeFile(parent directory, name string, mode uint32, content io.
 	return errors.Join(err, file.Chmod(fs.FileMode(mode)), file.Close())
 }
 
-func makeDir(parent directory, name string, mode uint32) error {
+func (r *Root) makeDir(parent directory, name string, mode uint32, mtime time.Time) error {
 	if err := unix.Mkdirat(parent.fd, name, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
@@ -215,7 +253,15 @@ func makeDir(parent directory, name string, mode uint32) error {
 		return err
 	}
 	defer unix.Close(dir.fd)
+	r.times[dir.inode] = mtime
 	return unix.Fchmod(dir.fd, mode)
+}
+
+// drop leaves out a special file, which still replaces what had its name.
+func (r *Root) drop(parent directory, name string) error {
+	defer r.forgetLast()
+	r.dropped[dirent{parent.inode, name}] = true
+	return r.prune(parent, name, false)
 }
 
 func (r *Root) link(parent directory, name, target string) error {
@@ -230,6 +276,9 @@ func (r *Root) link(parent directory, name, target string) error {
 			return nil
 		}
 		err = unix.Linkat(from.fd, base, parent.fd, name, 0)
+		if errors.Is(err, unix.ENOENT) && r.dropped[dirent{from.inode, base}] {
+			return r.drop(parent, name)
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("hard link to %.200q: %w", target, err)

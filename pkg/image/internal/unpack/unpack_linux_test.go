@@ -9,10 +9,13 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
+
+var built = time.Unix(1e9, 0)
 
 // layer makes a tar from words: "dir/", "file=text", "link>target",
 // "hard&target" and "device|".
@@ -20,7 +23,7 @@ func layer(words string) *bytes.Buffer {
 	var out bytes.Buffer
 	archive := tar.NewWriter(&out)
 	for word := range strings.FieldsSeq(words) {
-		header, text := tar.Header{Name: word, Mode: 0o6755, Typeflag: tar.TypeDir}, ""
+		header, text := tar.Header{Name: word, Mode: 0o6755, Typeflag: tar.TypeDir, ModTime: built}, ""
 		if i := strings.IndexAny(word, "=>&|"); i >= 0 {
 			header.Name = word[:i]
 			header.Typeflag = map[byte]byte{'=': tar.TypeReg, '>': tar.TypeSymlink, '&': tar.TypeLink, '|': tar.TypeChar}[word[i]]
@@ -106,6 +109,7 @@ var cases = map[string]string{
 	"f=1 g&f , f=2":                                "f=2 g=1",
 	"f=1 , g&/f f&f":                               "f=1 g=1",
 	"null=1 , null| tty|":                          "",
+	"g=1 , fifo| g&fifo h&g":                       "",
 	"up>../../.. up/outside/victim=mine":           "outside/victim=mine up>../../..",
 	"f>../outside/victim , f=mine":                 "f=mine",
 	"d>../outside , d/.wh.victim= d/.wh..wh..opq=": "d>../outside outside/",
@@ -117,6 +121,22 @@ func TestLayers(t *testing.T) {
 		got, err := applyWords(t, layers)
 		require.NoError(t, err, layers)
 		assert.Equal(t, want, got, layers)
+	}
+}
+
+func TestTimesOutlastLaterEntries(t *testing.T) {
+	dir := t.TempDir() + "/root"
+	root, err := Create(dir, Limits{Bytes: 1 << 20, Entries: 500})
+	require.NoError(t, err)
+	defer root.Close()
+	for _, words := range []string{"a/ a/b/ a/b/f=1 a/old=1 l>a", "a/b/g=2 a/.wh.old="} {
+		require.NoError(t, root.Apply(t.Context(), layer(words)))
+	}
+	require.NoError(t, root.Finish())
+	for _, name := range []string{"/a", "/a/b", "/a/b/f", "/l"} {
+		info, err := os.Lstat(dir + name)
+		require.NoError(t, err)
+		assert.Equal(t, built, info.ModTime(), name)
 	}
 }
 
