@@ -25,7 +25,7 @@ const (
 	maxProfileSize = 4 << 20
 
 	// cacheVersion changes whenever a profile would compile differently.
-	cacheVersion = 1
+	cacheVersion = 2
 )
 
 // Compile compiles the Docker or OCI profile at profilePath for this machine,

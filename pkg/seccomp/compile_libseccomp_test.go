@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
 
@@ -64,6 +65,25 @@ func TestRepeatedArgumentListsAlternatives(t *testing.T) {
 		expect("first", eperm, unix.SYS_DUP, 1), expect("neither", pass, unix.SYS_DUP, 2), expect("second", eperm, unix.SYS_DUP, 3))
 }
 
+func TestPodmansErrnoNames(t *testing.T) {
+	checkVerdicts(t, mustCompile(t, `{"defaultAction": "SCMP_ACT_ERRNO", "defaultErrno": "ENOSYS", "listenerPath": "/unused", "syscalls": [
+		{"name": "dup", "action": "SCMP_ACT_ERRNO", "errno": "EPERM", "errnoRet": 38},
+		{"name": "read", "action": "SCMP_ACT_ERRNO", "errno": "1"},
+		{"name": "write", "action": "SCMP_ACT_ERRNO", "errno": "EOPNOTSUPP"}]}`),
+		expect("default", enosys, unix.SYS_UNAME), expect("name", eperm, unix.SYS_DUP), expect("number", eperm, unix.SYS_READ),
+		expect("synonym", unix.SECCOMP_RET_ERRNO|uint32(unix.EOPNOTSUPP), unix.SYS_WRITE))
+}
+
+func TestOnlyThisMachinesFamilyCounts(t *testing.T) {
+	withFamily := func(head string) Filter {
+		return mustCompile(t, `{"defaultAction": "SCMP_ACT_ALLOW", "archMap": [
+			{"architecture": "SCMP_ARCH_`+head+`", "subArchitectures": ["SCMP_ARCH_X86", "SCMP_ARCH_ARM"]}]}`)
+	}
+	alone := mustCompile(t, allowAllBut(""))
+	assert.Equal(t, alone, withFamily("S390X"))
+	assert.NotEqual(t, alone, withFamily(runtime.GOARCH))
+}
+
 func TestRefusalBeatsPermission(t *testing.T) {
 	for _, errno := range []string{"1", "38"} {
 		checkVerdicts(t, mustCompile(t, `{"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": `+errno+`, "syscalls": [
@@ -76,13 +96,18 @@ func TestBadProfilesNameTheCause(t *testing.T) {
 	for cause, source := range map[string]string{
 		"not a Docker or OCI profile": "defaultAction: yes",
 		"defaultAction is missing":    "{}",
-		"text follows":                allowAllBut("") + "{}",
-		`"SCMP_ACT_PERMIT"`:           `{"defaultAction": "SCMP_ACT_PERMIT"}`,
-		`"arg"`:                       allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "arg": []}`),
-		`unknown op "=="`:             allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "args": [{"op": "=="}]}`),
-		`cannot refuse "unmae"`:       allowAllBut(`{"name": "unmae", "action": "SCMP_ACT_ERRNO"}`),
-		"no seccomp agent":            allowAllBut(`{"name": "dup", "action": "SCMP_ACT_NOTIFY"}`),
-		`kernel version "new"`:        allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "includes": {"minKernel": "new"}}`),
+		"text follows":                allowAllBut("") + "}",
+		"names no call":               allowAllBut(`{"names": [], "action": "SCMP_ACT_KILL"}`),
+		"returns no errno":            allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ALLOW", "errnoRet": 1}`),
+		`unknown errno "ENOPE"`:       allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "errno": "ENOPE"}`),
+		"uname: allowed outright": allowAllBut(`{"name": "uname", "action": "SCMP_ACT_LOG"},
+			{"name": "uname", "action": "SCMP_ACT_KILL", "args": [{"index": 0, "value": 1, "op": "SCMP_CMP_EQ"}]}`),
+		`"SCMP_ACT_PERMIT"`:     `{"defaultAction": "SCMP_ACT_PERMIT"}`,
+		`"arg"`:                 allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "arg": []}`),
+		`unknown op "=="`:       allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "args": [{"op": "=="}]}`),
+		`cannot refuse "unmae"`: allowAllBut(`{"name": "unmae", "action": "SCMP_ACT_ERRNO"}`),
+		"no seccomp agent":      allowAllBut(`{"name": "dup", "action": "SCMP_ACT_NOTIFY"}`),
+		`kernel version "new"`:  allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "includes": {"minKernel": "new"}}`),
 		"dup: allowed outright": `{"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [{"name": "dup", "action": "SCMP_ACT_ALLOW"},
 			{"name": "dup", "action": "SCMP_ACT_KILL", "args": [{"index": 0, "value": 1, "op": "SCMP_CMP_EQ"}]}]}`,
 	} {

@@ -3,7 +3,6 @@
 package profile
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -11,6 +10,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	libseccomp "github.com/seccomp/libseccomp-golang"
@@ -31,7 +31,7 @@ type verdict struct {
 
 // Compile returns the profile as an array of struct sock_filter.
 func (p *Profile) Compile(target Target) ([]byte, error) {
-	fallback, err := parseAction(p.DefaultAction, p.DefaultErrnoRet)
+	fallback, err := parseAction(p.DefaultAction, p.DefaultErrno, p.DefaultErrnoRet)
 	if err != nil {
 		return nil, fmt.Errorf("defaultAction: %w", err)
 	}
@@ -76,7 +76,7 @@ func (p *Profile) Compile(target Target) ([]byte, error) {
 }
 
 func (r *Rule) collect(verdicts map[libseccomp.ScmpSyscall][]verdict, target Target, fallback libseccomp.ScmpAction) error {
-	action, err := parseAction(r.Action, r.ErrnoRet)
+	action, err := parseAction(r.Action, r.Errno, r.ErrnoRet)
 	if err != nil && (action != libseccomp.ActNotify || !target.Agent) {
 		return err
 	}
@@ -84,12 +84,15 @@ func (r *Rule) collect(verdicts map[libseccomp.ScmpSyscall][]verdict, target Tar
 	if err != nil {
 		return err
 	}
-	if applies, err := r.AppliesTo(target); !applies {
-		return err
-	}
 	names := r.Names
 	if r.Name != "" {
 		names = append([]string{r.Name}, names...)
+	}
+	if len(names) == 0 {
+		return errors.New("it names no call")
+	}
+	if applies, err := r.AppliesTo(target); !applies {
+		return err
 	}
 	for _, name := range names {
 		call, err := libseccomp.GetSyscallFromName(name)
@@ -115,9 +118,10 @@ func addRules(filter *libseccomp.ScmpFilter, call libseccomp.ScmpSyscall, verdic
 		return slices.IndexFunc(verdicts, func(v verdict) bool { return v.conditions == nil && permits(v.action) == permit })
 	}
 	refuses := func(v verdict) bool { return !permits(v.action) }
+	overrides := func(v verdict) bool { return v.conditions == nil && permits(v.action) && v.action != fallback }
 	if i := always(false); i >= 0 && (verdicts[i].action != fallback || always(true) >= 0) {
 		verdicts = verdicts[i : i+1]
-	} else if always(true) >= 0 && !permits(fallback) && slices.ContainsFunc(verdicts, refuses) {
+	} else if slices.ContainsFunc(verdicts, overrides) && slices.ContainsFunc(verdicts, refuses) {
 		return errors.New("allowed outright and also refused for some arguments; allow only the arguments that may pass")
 	}
 	for _, v := range verdicts {
@@ -135,27 +139,54 @@ func permits(action libseccomp.ScmpAction) bool {
 	return action == libseccomp.ActAllow || action == libseccomp.ActLog
 }
 
-func parseAction(name string, errnoRet *uint16) (libseccomp.ScmpAction, error) {
-	code := *cmp.Or(errnoRet, new(uint16(unix.EPERM)))
-	switch strings.ToUpper(name) {
-	case "SCMP_ACT_ALLOW":
-		return libseccomp.ActAllow, nil
-	case "SCMP_ACT_LOG":
-		return libseccomp.ActLog, nil
-	case "SCMP_ACT_ERRNO":
-		return libseccomp.ActErrno.SetReturnCode(int16(code)), nil
-	case "SCMP_ACT_TRACE":
-		return libseccomp.ActTrace.SetReturnCode(int16(code)), nil
-	case "SCMP_ACT_TRAP":
-		return libseccomp.ActTrap, nil
-	case "SCMP_ACT_KILL", "SCMP_ACT_KILL_THREAD":
-		return libseccomp.ActKillThread, nil
-	case "SCMP_ACT_KILL_PROCESS":
-		return libseccomp.ActKillProcess, nil
-	case "SCMP_ACT_NOTIFY":
+var actions = map[string]libseccomp.ScmpAction{
+	"SCMP_ACT_ALLOW":        libseccomp.ActAllow,
+	"SCMP_ACT_LOG":          libseccomp.ActLog,
+	"SCMP_ACT_ERRNO":        libseccomp.ActErrno,
+	"SCMP_ACT_TRACE":        libseccomp.ActTrace,
+	"SCMP_ACT_TRAP":         libseccomp.ActTrap,
+	"SCMP_ACT_KILL":         libseccomp.ActKillThread,
+	"SCMP_ACT_KILL_THREAD":  libseccomp.ActKillThread,
+	"SCMP_ACT_KILL_PROCESS": libseccomp.ActKillProcess,
+}
+
+func parseAction(name, errno string, errnoRet *uint16) (libseccomp.ScmpAction, error) {
+	action, known := actions[strings.ToUpper(name)]
+	switch {
+	case strings.EqualFold(name, "SCMP_ACT_NOTIFY"):
 		return libseccomp.ActNotify, errors.New("SCMP_ACT_NOTIFY is not supported: nsbox runs no seccomp agent")
+	case !known:
+		return 0, fmt.Errorf("unknown action %q", name)
+	case action == libseccomp.ActErrno || action == libseccomp.ActTrace:
+		code, err := parseErrno(errno, errnoRet)
+		return action.SetReturnCode(int16(code)), err
+	case errno != "" || errnoRet != nil && *errnoRet != 0:
+		return 0, fmt.Errorf("%s returns no errno; remove that, or use SCMP_ACT_ERRNO", name)
 	}
-	return 0, fmt.Errorf("unknown action %q", name)
+	return action, nil
+}
+
+func parseErrno(errno string, errnoRet *uint16) (unix.Errno, error) {
+	switch number, err := strconv.ParseUint(errno, 10, 16); {
+	case err == nil:
+		return unix.Errno(number), nil
+	case errno == "" && errnoRet != nil:
+		return unix.Errno(*errnoRet), nil
+	case errno == "":
+		return unix.EPERM, nil
+	}
+	name := strings.ToUpper(errno)
+	for code := unix.EPERM; code <= unix.EHWPOISON; code++ {
+		if unix.ErrnoName(code) == name {
+			return code, nil
+		}
+	}
+	// ErrnoName gives one name for each number.
+	synonyms := map[string]unix.Errno{"EOPNOTSUPP": unix.EOPNOTSUPP, "EWOULDBLOCK": unix.EWOULDBLOCK, "EDEADLOCK": unix.EDEADLOCK}
+	if code, ok := synonyms[name]; ok {
+		return code, nil
+	}
+	return 0, fmt.Errorf("unknown errno %.40q", errno)
 }
 
 var operators = map[string]libseccomp.ScmpCompareOp{
@@ -203,14 +234,16 @@ func (p *Profile) setArchitectures(filter *libseccomp.ScmpFilter, target Target)
 	}
 	listed := slices.Clone(p.Architectures)
 	for _, family := range p.ArchMap {
-		listed = append(listed, family.SubArchitectures...)
+		if arch, _ := parseArch(family.Architecture); arch == primary {
+			listed = append(listed, family.SubArchitectures...)
+		}
 	}
 	secondary := map[string][]libseccomp.ScmpArch{
 		"amd64": {libseccomp.ArchX86, libseccomp.ArchX32},
 		"arm64": {libseccomp.ArchARM},
 	}
 	for _, name := range listed {
-		arch, err := libseccomp.GetArchFromString(strings.TrimPrefix(strings.ToUpper(name), "SCMP_ARCH_"))
+		arch, err := parseArch(name)
 		if err == nil && slices.Contains(secondary[target.Arch], arch) {
 			if err := filter.AddArch(arch); err != nil {
 				return err
@@ -218,6 +251,10 @@ func (p *Profile) setArchitectures(filter *libseccomp.ScmpFilter, target Target)
 		}
 	}
 	return nil
+}
+
+func parseArch(name string) (libseccomp.ScmpArch, error) {
+	return libseccomp.GetArchFromString(strings.TrimPrefix(strings.ToUpper(name), "SCMP_ARCH_"))
 }
 
 // export goes through a file because ExportBPFMem needs libseccomp 2.6.

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 )
 
@@ -15,11 +16,11 @@ import (
 type Profile struct {
 	DefaultAction    string
 	DefaultErrnoRet  *uint16
-	DefaultErrno     string // Podman's name for DefaultErrnoRet, which it also gives
+	DefaultErrno     string // Podman's: a name or a number, which overrides DefaultErrnoRet
 	Architectures    []string
 	ArchMap          []ArchFamily
 	Flags            []string
-	ListenerPath     string
+	ListenerPath     string // of use only to SCMP_ACT_NOTIFY, which is refused
 	ListenerMetadata string
 	Syscalls         []Rule
 	Comment          string
@@ -78,13 +79,11 @@ func Parse(source []byte) (*Profile, error) {
 	if err := decoder.Decode(&p); err != nil {
 		return nil, fmt.Errorf("not a Docker or OCI profile: %w", err)
 	}
-	switch {
-	case decoder.More():
+	switch _, err := decoder.Token(); {
+	case !errors.Is(err, io.EOF):
 		return nil, errors.New("text follows the profile's closing brace")
 	case p.DefaultAction == "":
 		return nil, errors.New("defaultAction is missing")
-	case p.ListenerPath != "":
-		return nil, errors.New("listenerPath is not supported: nsbox runs no seccomp agent")
 	}
 	return &p, nil
 }
