@@ -50,7 +50,7 @@ func runMCP(ctx context.Context, args []string) error {
 			defer context.AfterFunc(ctx, cancel)()
 			return use(call, target)
 		},
-	}).Run(ctx, &mcp.StdioTransport{})
+	}).Run(ctx, mcptools.Stdio())
 	if ctx.Err() != nil {
 		return nil
 	}

@@ -214,7 +214,7 @@ func (c *call) bodyLimit() int64 {
 	switch {
 	case c.route.rawBody == mediaBytes:
 		return c.server.MaxUpload
-	case c.route.load == work:
+	case c.route.load == work || c.route.load == mixed:
 		return c.server.MaxBody
 	}
 	return small

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nsbox/nsbox/internal/mcptools"
@@ -75,21 +76,44 @@ func newMCPEndpoints(s *Server) *mcpEndpoints {
 }
 
 func (m *mcpEndpoints) serveSession(c *call, _ none) (written, error) {
+	message, brief, err := readBrief(c)
+	if err != nil {
+		return written{}, err
+	}
+	if !brief {
+		if err := m.server.gate.enter(c.ctx); err != nil {
+			return written{}, err
+		}
+		defer m.server.gate.leave()
+	}
 	if c.request.Header.Get("Mcp-Session-Id") == "" && len(slices.Collect(m.sessions.Sessions())) >= m.server.MaxSandboxes {
 		return written{}, busy("the limit of %d MCP sessions is reached", m.server.MaxSandboxes)
 	}
-	return m.handOver(c, m.sessionHandler, nil)
+	return m.handOver(c, m.sessionHandler, nil, message)
+}
+
+// readBrief reads the start of the body, and reports whether it asks for no work.
+// A cancellation must not wait for the slot of the call that it would end.
+func readBrief(c *call) (start []byte, brief bool, err error) {
+	const maxBrief = 4 << 10
+	start, err = io.ReadAll(io.LimitReader(c.body, maxBrief))
+	if err != nil || len(start) == maxBrief {
+		return start, false, err
+	}
+	message, _ := jsonrpc.DecodeMessage(start)
+	request, ok := message.(*jsonrpc.Request)
+	return start, len(start) == 0 || ok && (request.Method == "notifications/cancelled" || request.Method == "ping"), nil
 }
 
 func (m *mcpEndpoints) serveSandbox(c *call, box *nsbox.Sandbox, _ none) (written, error) {
 	runCell := func(ctx context.Context, cell python.Cell) (*python.Result, error) {
 		return c.sandbox.kernel.run(ctx, box, cell)
 	}
-	return m.handOver(c, m.plainHandler, &mcptools.Target{Box: box, RunCell: runCell})
+	return m.handOver(c, m.plainHandler, &mcptools.Target{Box: box, RunCell: runCell}, nil)
 }
 
-func (m *mcpEndpoints) handOver(c *call, handler http.Handler, target *mcptools.Target) (written, error) {
-	message, err := io.ReadAll(c.body)
+func (m *mcpEndpoints) handOver(c *call, handler http.Handler, target *mcptools.Target, start []byte) (written, error) {
+	message, err := io.ReadAll(io.MultiReader(bytes.NewReader(start), c.body))
 	if err != nil {
 		return written{}, err
 	}

@@ -23,6 +23,8 @@ type load int
 const (
 	// work passes the gate.
 	work load = iota
+	// mixed is work or control, by what the body says. Its handler passes the gate.
+	mixed
 	// control is brief and passes no gate, so an overloaded server can still be steered.
 	control
 	// watch only waits. It passes no gate, and a drain ends it.
@@ -162,7 +164,7 @@ func (s *Server) routes() []*route {
 		define("POST /v1/images/pull", "pullImage", operator, work, s.pullImage, "Pull an image from a registry"),
 		define("POST /v1/images/import", "importImage", operator, work, s.importImage, "Import an image archive").takes(mediaBytes),
 
-		define("POST /mcp", "mcp", operator, work, s.mcp.serveSession, "MCP, with a sandbox for each session").
+		define("POST /mcp", "mcp", operator, mixed, s.mcp.serveSession, "MCP, with a sandbox for each session").
 			takes(mediaJSON).gives(ok, "text/event-stream", nil),
 		define("DELETE /mcp", "endMCPSession", operator, control, s.mcp.serveSession, "End an MCP session and its sandbox").
 			gives(http.StatusNoContent, "", nil),

@@ -3,7 +3,9 @@
 package integration
 
 import (
+	"bufio"
 	"context"
+	"io"
 	"maps"
 	"net/http"
 	"regexp"
@@ -145,4 +147,58 @@ func TestMCPOverHTTP(t *testing.T) {
 		eventually(t, "the call to end", func() bool { return processesWith(marker) == 0 })
 	}
 	s.stop() // an open session does not hold up the drain
+}
+
+func TestMCPOutlivesBadLines(t *testing.T) {
+	cmd := cliCommand(t, "mcp")
+	in, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	replies := bufio.NewReader(out)
+	const ping = `{"jsonrpc": "2.0", "id": 7, "method": "ping"}`
+	for _, step := range [][2]string{
+		{"{broken", "-32700"},
+		{`{"a": 1}`, "-32600"},
+		{"[" + ping + "]", "-32600"},
+		{strings.Repeat("x", 33<<20), "above the limit of 32 MiB"},
+		{"\n" + ping + " \r", `"id":7,"result"`},
+	} {
+		_, err := io.WriteString(in, step[0]+"\n")
+		require.NoError(t, err)
+		reply, err := replies.ReadString('\n')
+		require.NoError(t, err)
+		assert.Contains(t, reply, step[1])
+	}
+	require.NoError(t, in.Close())
+	assert.NoError(t, cmd.Wait())
+}
+
+func TestMCPCancellationPassesAFullServer(t *testing.T) {
+	s := startServer(t, "--listen", "127.0.0.1:0", "--max-active", "1", "--timeout", "10m")
+	session := s.mcp("/mcp")
+	raw := s.with("Mcp-Session-Id", session.ID()).with("Accept", "application/json, text/event-stream").with("Content-Type", "application/json")
+	post := func(message fields) int {
+		message["jsonrpc"] = "2.0"
+		response, err := raw.open(t.Context(), "POST /mcp", message)
+		if err != nil {
+			return 0
+		}
+		defer response.Body.Close()
+		_, _ = io.Copy(io.Discard, response.Body)
+		return response.StatusCode
+	}
+	marker := uniqueSleep()
+	call := func(id int, command string) fields {
+		return fields{"id": id, "method": "tools/call", "params": fields{"name": "shell", "arguments": fields{"command": command}}}
+	}
+	ended := make(chan int, 2)
+	go func() { ended <- post(call(100, "sleep "+marker)) }()
+	eventually(t, "the call to start", func() bool { return processesWith(marker) == 1 })
+	go func() { ended <- post(call(101, "true")) }()
+	eventually(t, "a second call to wait", func() bool { return s.metric("nsbox_requests_queued") == 1 })
+	assert.Equal(t, http.StatusAccepted, post(fields{"method": "notifications/cancelled", "params": fields{"requestId": 100}}))
+	assert.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{<-ended, <-ended})
+	assert.Zero(t, processesWith(marker))
 }
