@@ -161,6 +161,26 @@ func TestGitAppliesThePatch(t *testing.T) {
 	assert.Empty(t, f.lines())
 }
 
+func TestGitSeesBinaryFilesInThePatch(t *testing.T) {
+	f := newFixture(t, []string{"a.bin=\x00", "c.bin=\x00"}, []string{"a.bin=\x001", "b=new\n", "-c.bin", "d.bin=\x00", "e=new\n"})
+	var patch bytes.Buffer
+	require.NoError(t, f.Patch(t.Context(), &patch))
+	apply := func(args ...string) (string, error) {
+		cmd := exec.Command("git", append([]string{"apply"}, args...)...)
+		cmd.Dir, cmd.Stdin = f.lower, bytes.NewReader(patch.Bytes())
+		out, err := cmd.CombinedOutput()
+		return string(out), err
+	}
+	out, err := apply()
+	require.Error(t, err, "no change may be dropped in silence")
+	for _, name := range []string{"a.bin", "c.bin", "d.bin"} {
+		assert.Contains(t, out, name)
+	}
+	out, err = apply("--exclude=*.bin")
+	require.NoError(t, err, out)
+	assert.Equal(t, []string{"changed a.bin", "deleted c.bin", "added d.bin"}, f.lines())
+}
+
 func TestConflictChangesNothing(t *testing.T) {
 	f := newFixture(t, []string{"a=1", "b=1", "d/x=1", "quiet=1"}, []string{"a=2", "b=2", "-d", "n=2"})
 	f.onHost("b=host", "d/y=host", "n=host", "quiet=host")

@@ -119,7 +119,8 @@ func writePatch(out *bufio.Writer, name string, old, now side) {
 	switch {
 	case same:
 	case old.binary || now.binary:
-		fmt.Fprintf(out, "Binary files %s and %s differ\n", a, b)
+		// Without the two names, git takes a lone header for part of the next file's.
+		fmt.Fprintf(out, "--- %[1]s\n+++ %[2]s\nBinary files %[1]s and %[2]s differ\n", a, b)
 	default:
 		_, hunks, _ := bytes.Cut(diff.Diff(a, old.text, b, now.text), []byte("\n"))
 		_, _ = out.Write(hunks) // Flush reports it.
