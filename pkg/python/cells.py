@@ -126,6 +126,7 @@ class Cells:
 
     def run(self, source: str, count: int, budget: int) -> dict[str, Any]:
         self.outcome = Outcome(budget)
+        reopen_streams()
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -142,6 +143,17 @@ class Cells:
             with contextlib.suppress(Exception):
                 stream.flush()
         return self.outcome.fields
+
+
+def reopen_streams() -> None:
+    """exit() closes stdin, and a wrapper around stdout's buffer closes that when it is dropped."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        with contextlib.suppress(Exception):
+            if getattr(sys, name).closed:
+                raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
+                stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace" if fd == 2 else "surrogateescape", write_through=True)
+                setattr(sys, name, stream)
+                setattr(sys, f"__{name}__", stream)
 
 
 def ignore(*_: object) -> None:

@@ -73,6 +73,16 @@ func TestCellsKeepStateAndYieldValues(t *testing.T) {
 	assert.Equal(t, "c\n", string(result.Stderr))
 }
 
+func TestCellsOutliveClosedStreams(t *testing.T) {
+	_, session := newSession(t, nsbox.Config{})
+	const rewrap = "import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')\n"
+	for _, code := range []string{"import sys; sys.stdout.close(); sys.stderr.close()", "exit()", rewrap + rewrap} {
+		runCell(t, session, code)
+		result := runCell(t, session, "print('é'); print('b', file=sys.stderr); input()")
+		assert.Equal(t, []string{"é\n", "b\n", "EOFError"}, []string{string(result.Stdout), string(result.Stderr), result.Error.Name}, code)
+	}
+}
+
 func TestCellErrorsAreClean(t *testing.T) {
 	_, session := newSession(t, nsbox.Config{})
 	cellValue(t, session, "def fail():\n    raise ValueError('bad')")
