@@ -46,7 +46,9 @@ func decodeJSON(data []byte, in any) error {
 	decoder.DisallowUnknownFields()
 	err := decoder.Decode(in)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return invalid("%.200s: expected %s, not %.40s", cmp.Or(wrong.Field, "the body"), describeType(wrong.Type), wrong.Value)
+		// The path also names embedded structs, which the caller does not see.
+		name := wrong.Field[strings.LastIndexByte(wrong.Field, '.')+1:]
+		return invalid("%.200s: expected %s, not %.40s", cmp.Or(name, "the body"), describeType(wrong.Type), wrong.Value)
 	}
 	switch {
 	case err == nil && decoder.InputOffset() < int64(len(data)):

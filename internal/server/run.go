@@ -195,7 +195,9 @@ func (p *program) command(ctx context.Context, box *nsbox.Sandbox) (*nsbox.Cmd, 
 		return box.Command(ctx, p.Command[0], p.Command[1:]...), nil
 	case p.Code == nil:
 		return box.Main(ctx), nil
-	case p.isShell():
+	}
+	*p.Code = strings.TrimPrefix(*p.Code, "\ufeff")
+	if p.isShell() {
 		shell := strings.ToLower(p.Language)
 		return box.Command(ctx, shell, append([]string{"-c", *p.Code, shell}, p.Args...)...), nil
 	}

@@ -162,6 +162,7 @@ func (c *Cmd) setProgram(config Config, p Program) {
 	if strings.HasPrefix(p.File, "-") {
 		p.File = "./" + p.File
 	}
+	p.Code = strings.TrimPrefix(p.Code, "\ufeff") // an interpreter skips it only in a file
 	run := &programRun{Program: p}
 	const longestArgument = 127 << 10
 	args := []string{p.File}

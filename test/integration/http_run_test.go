@@ -37,6 +37,9 @@ func TestHTTPRun(t *testing.T) {
 	assert.Equal(t, "['x']\n", run(fields{"language": "Python3", "code": "import sys; print(sys.argv[1:])", "args": []string{"x"}})["stdout"])
 	assert.Equal(t, "42\n", run(fields{"language": "node", "code": "console.log(6 * 7)"})["stdout"])
 	assert.Equal(t, "x\n", run(fields{"language": "bash", "code": "echo $1", "args": []string{"x"}})["stdout"])
+	for language, code := range map[string]string{"python": "print(1)", "sh": "echo 1"} {
+		assert.Equal(t, "1\n", run(fields{"language": language, "code": "\ufeff" + code})["stdout"], language)
+	}
 	assert.Equal(t, "hi\n", run("\ufeff{\"command\": [\"echo\", \"hi\"]}\r\n")["stdout"])
 
 	assert.Subset(t, run(fields{"language": "sh", "code": "echo early; sleep 600", "timeout": "200ms"}), fields{"reason": "timeout", "exitCode": 124.0, "stdout": "early\n"})
@@ -78,6 +81,7 @@ func TestHTTPRefusesBadRequests(t *testing.T) {
 	}
 	s.call("POST /v1/run", fields{"command": []string{"no-such-program"}}).fails(422, "command_not_found", "no-such-program")
 	s.call("POST /v1/run", fields{"command": []string{"/etc/passwd"}}).fails(422, "not_executable", "/etc/passwd")
+	assert.Contains(t, s.call("POST /v1/run", `{"env": {"A": 1}}`).raw, `"env: expected text, not number"`)
 	s.call("GET /v1/run", nil).fails(405, "method_not_allowed", "POST")
 	s.call("GET /v2", nil).fails(404, "not_found", "openapi.json")
 
