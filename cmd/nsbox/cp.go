@@ -87,11 +87,12 @@ func copyFiles(source, destination string, options nsbox.CopyOptions) error {
 		return explainEnded(detached.ID(), err)
 	}
 	defer func() { _ = box.Close() }()
-	switch {
-	case toBox != "" && from == "-":
-		return copyStdin(box, to, options.MaxBytes)
-	case fromBox != "" && to == "-":
-		return copyToStdout(box, from, options.MaxBytes)
+	if toBox != "" {
+		if stream := inherited(from, 0); stream != nil {
+			return errors.Join(copyFromStream(box, to, stream, options.MaxBytes), stream.Close())
+		}
+	} else if stream := inherited(to, 1); stream != nil {
+		return errors.Join(copyToStream(box, from, stream, options.MaxBytes), stream.Close())
 	}
 	// So that an interrupted copy removes its half-written file.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -111,21 +112,31 @@ func within(destination, source string, describe func(string) (fs.FileInfo, erro
 	return destination
 }
 
-func copyStdin(box *nsbox.Sandbox, name string, limit int64) error {
+func copyFromStream(box *nsbox.Sandbox, name string, stream io.Reader, limit int64) error {
 	file, err := box.Create(name)
+	if errors.Is(err, syscall.EISDIR) {
+		return fmt.Errorf("%s is a directory, and a stream has no name; give the new file's", name)
+	}
 	if err != nil {
 		return err
 	}
-	return errors.Join(copyAtMost(file, os.Stdin, limit), file.Close())
+	return errors.Join(copyAtMost(file, stream, limit), file.Close())
 }
 
-func copyToStdout(box *nsbox.Sandbox, name string, limit int64) error {
+func copyToStream(box *nsbox.Sandbox, name string, stream io.Writer, limit int64) error {
 	file, err := box.Open(name)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	return copyAtMost(os.Stdout, file, limit)
+	if info, err := file.Stat(); err == nil && info.IsDir() {
+		return fmt.Errorf("%s is a directory, and only a file goes to a stream; copy it to a host path", name)
+	}
+	err = copyAtMost(stream, file, limit)
+	if readerLeft(err) {
+		return nil
+	}
+	return err
 }
 
 func copyAtMost(to io.Writer, from io.Reader, limit int64) error {

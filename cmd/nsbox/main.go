@@ -114,7 +114,7 @@ func (c command) execute(args []string) error {
 		return nil
 	}
 	if err != nil {
-		return fmt.Errorf("%w; see nsbox %s --help", err, c.name)
+		return flagError(flags, err)
 	}
 	return run(flags.Args())
 }

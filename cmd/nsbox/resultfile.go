@@ -12,12 +12,15 @@ import (
 
 // namesStream reports whether path is one such as /dev/stdout. Those in /dev/shm are files.
 func namesStream(path string) bool {
-	return slices.Contains([]string{"/dev", "/dev/fd", "/dev/pts", "/proc/self/fd"}, filepath.Dir(path))
+	return path == "-" || slices.Contains([]string{"/dev", "/dev/fd", "/dev/pts", "/proc/self/fd"}, filepath.Dir(path))
 }
 
 // openResult refuses a link, which an earlier workload may have planted, except
 // for the system's own such as /dev/stdout.
 func openResult(path string) (*os.File, error) {
+	if file := inherited(path, 1); file != nil {
+		return file, nil
+	}
 	if namesStream(path) {
 		return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
 	}

@@ -75,7 +75,7 @@ Examples:
 		return func(args []string) error {
 			if len(args) > 1 && strings.HasPrefix(args[1], "-") { // more flags, or --
 				if err := flags.Parse(args[1:]); err != nil {
-					return fmt.Errorf("%w; see nsbox exec --help", err)
+					return flagError(flags, err)
 				}
 				args = append([]string{args[0]}, flags.Args()...)
 			}

@@ -164,6 +164,7 @@ func (c *Cmd) Start() (err error) {
 		return invalid("command", "there is none to run")
 	}
 	if c.process, err = c.box.launch(c); err != nil {
+		c.diagnose(err)
 		return err
 	}
 	c.stopCancel = context.AfterFunc(c.ctx, func() { _ = c.Kill() })

@@ -146,13 +146,13 @@ type wireError struct {
 
 	// With either of these, the rest describes its Err.
 	Setup *struct{ Step, Path, Fix string }
-	Exec  *string
+	Exec  *struct{ Name, Detail string }
 }
 
 func flatten(err error) *wireError {
 	w := &wireError{}
 	if exec, ok := errors.AsType[*ExecError](err); ok {
-		w.Exec, err = &exec.Name, exec.Err
+		w.Exec, err = &struct{ Name, Detail string }{exec.Name, exec.Detail}, exec.Err
 	} else if setup, ok := errors.AsType[*SetupError](err); ok && setup.Error() == err.Error() {
 		w.Setup, err = &struct{ Step, Path, Fix string }{setup.Step, setup.Path, setup.Fix}, setup.Err
 	}
@@ -174,7 +174,7 @@ func (w *wireError) revive() error {
 	}
 	switch {
 	case w.Exec != nil:
-		return &ExecError{Name: *w.Exec, Err: err}
+		return &ExecError{Name: w.Exec.Name, Err: err, Detail: w.Exec.Detail}
 	case w.Setup != nil:
 		return &SetupError{Step: w.Setup.Step, Path: w.Setup.Path, Err: err, Fix: w.Setup.Fix}
 	}

@@ -48,14 +48,20 @@ func (e *SetupError) Unwrap() error { return e.Err }
 type ExecError struct {
 	Name string
 	Err  error
+
+	// Detail, if not empty, gives the cause more exactly than Err does.
+	Detail string
 }
 
 func (e *ExecError) Error() string {
+	if e.Detail != "" {
+		return "cannot execute " + printable(e.Name) + ": " + e.Detail
+	}
 	if e.ExitCode() != ExitNotFound {
 		return "cannot execute " + printable(e.Name) + ": " + e.Err.Error()
 	}
 	if strings.Contains(e.Name, "/") {
-		return printable(e.Name) + ": not found in the sandbox, or its interpreter is not"
+		return printable(e.Name) + ": not found in the sandbox, which sees only the workspace (-w), volumes and system directories"
 	}
 	return printable(e.Name) + ": command not found on the sandbox's PATH"
 }

@@ -161,6 +161,12 @@ func TestCopyKeepsATreeBothWays(t *testing.T) {
 	finish(t, piped).ok(t)
 	assert.Equal(t, "from stdin", execScript(t, id, "cat piped").ok(t))
 
+	const streams = `"$0" cp <(echo substituted) "$1:piped" && echo first && "$0" cp "$1:piped" /dev/stdout && echo last`
+	finish(t, hostCommand(t, "bash", "-c", "{ "+streams+`; } >"$2"`, binary("nsbox"), id, target+"/log")).ok(t)
+	assert.Equal(t, "first\nsubstituted\nlast\n", readText(t, target+"/log"))
+	cli(t, "cp", id+":t", "-").refused(t, "t is a directory")
+	cli(t, "cp", "-", id+":t").refused(t, "t is a directory")
+
 	cli(t, "cp", source+"/t/run", id+":/usr/run").refused(t, "read-only")
 	cli(t, "cp", source+"/t/run", id+":missing/").refused(t, "missing/")
 	cli(t, "cp", id+":piped", target+"/missing/").refused(t, "no such file")

@@ -46,6 +46,36 @@ func TestRunExitsAsAShellWouldForProgramsThatCannotRun(t *testing.T) {
 	}
 }
 
+func TestRunSaysWhyAFileCannotBeExecuted(t *testing.T) {
+	dir := t.TempDir()
+	foreign := strings.Replace(readText(t, "/bin/true"), "/ld-linux", "/ld-other", 1)
+	for content, want := range map[string]outcome{
+		"#!/bin/sh\r\ntrue\r\n":   {code: 127, stderr: "CRLF"},
+		"#! /no/such -x\n":        {code: 127, stderr: `interpreter "/no/such"`},
+		foreign:                   {code: 127, stderr: "loader"},
+		"\ufeff#!/bin/sh\ntrue\n": {code: 126, stderr: "byte order mark"},
+		"true\n":                  {code: 126, stderr: "no #! line"},
+		"MZ\x00\x00":              {code: 126, stderr: "not a program for this system"},
+	} {
+		require.NoError(t, os.Chmod(writeText(t, dir+"/tool", content), 0o755))
+		for _, args := range [][]string{{"run", "-w", dir, "./tool"}, {"start", "-w", dir, "-e", "PATH=/bin:/workspace", "tool"}} {
+			o := cli(t, args...)
+			assert.Equal(t, want.code, o.code, o.stderr)
+			assert.Contains(t, o.stderr, want.stderr)
+		}
+	}
+	assert.Contains(t, cli(t, "run", "echo hello").stderr, "arguments separately")
+}
+
+func TestRunWritesTheResultToTheCallersStream(t *testing.T) {
+	log := t.TempDir() + "/log"
+	for _, name := range []string{"-", "/dev/stdout", "/dev/fd/3"} {
+		const script = `{ "$0" run --result "$1" echo first; echo last; } >"$2" 3>&1`
+		finish(t, hostCommand(t, "sh", "-c", script, binary("nsbox"), name, log)).ok(t)
+		assert.Regexp(t, `^first\n\{"reason":"exited".*\}\nlast\n$`, readText(t, log), name)
+	}
+}
+
 func TestRunRefusesBadInputAndLeavesNothing(t *testing.T) {
 	dir := t.TempDir()
 	file := writeText(t, filepath.Join(t.TempDir(), "file"), "")
@@ -54,6 +84,9 @@ func TestRunRefusesBadInputAndLeavesNothing(t *testing.T) {
 		{[]string{"-w", dir + "/missing"}, []string{dir + "/missing", "no such file"}},
 		{[]string{"-w", file}, []string{file, "not a directory"}},
 		{[]string{"--memory", "256"}, []string{"256", "ambiguous"}},
+		{[]string{"--mem", "1G"}, []string{"did you mean --memory?"}},
+		{[]string{"--cpus", "1"}, []string{"did you mean --cpu?"}},
+		{[]string{"--runtime", "python", "-c", "1"}, []string{"put -- before"}},
 		{[]string{"--memory", "lots"}, []string{"lots"}},
 		{[]string{"--ro", "/:/host"}, []string{"whole root"}},
 		{[]string{"--ro", "/tmp/..:/host"}, []string{"whole root"}},

@@ -1,0 +1,7 @@
+//go:build !unix
+
+package main
+
+import "os"
+
+func inherited(string, int) *os.File { return nil }
