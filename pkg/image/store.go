@@ -6,10 +6,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"time"
 
-	"github.com/nsbox/nsbox/internal/statedir"
 	"github.com/nsbox/nsbox/internal/treestore"
 )
 
@@ -52,92 +50,54 @@ func (i *Image) Close() error { return i.tree.Release() }
 // directory, exists.
 func (i *Image) Pin(path string) error { return i.tree.Pin(path) }
 
-func store() (treestore.Store, error) {
-	dir, err := statedir.Path("images")
-	return treestore.Store(dir), err
+func catalog() treestore.Catalog[Config, Info] {
+	return treestore.Catalog[Config, Info]{Dir: "images", NotFound: ErrNotFound, Describe: describe}
 }
 
-func locate(reference string) (treestore.Store, string, error) {
-	name, errName := Normalize(reference)
-	s, err := store()
-	return s, name, errors.Join(errName, err)
+func describe(reference string, meta treestore.Meta, config Config) Info {
+	return Info{Reference: reference, Config: config, Size: meta.Size, Stored: meta.Created}
 }
 
-func describe(reference string, meta treestore.Meta) (Info, error) {
-	info := Info{Reference: reference, Size: meta.Size, Stored: meta.Created}
-	return info, json.Unmarshal(meta.Data, &info.Config)
-}
-
-func opened(reference string, tree *treestore.Tree) (*Image, error) {
-	info, err := describe(reference, tree.Meta)
+func opened(item treestore.Item[Config, Info], err error) (*Image, error) {
 	if err != nil {
-		tree.Close()
 		return nil, err
 	}
-	return &Image{info, tree}, nil
+	return &Image{item.Info, item.Tree}, nil
 }
 
 // Open opens a stored image.
 func Open(reference string) (*Image, error) {
-	s, name, err := locate(reference)
+	name, err := Normalize(reference)
 	if err != nil {
 		return nil, err
 	}
-	tree, err := s.Open(name)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%w: %s; get it with: nsbox image pull %[2]s", ErrNotFound, reference)
-	} else if err != nil {
-		return nil, err
+	image, err := opened(catalog().Open(name))
+	if errors.Is(err, ErrNotFound) {
+		err = fmt.Errorf("%w: %s; get it with: nsbox image pull %[2]s", ErrNotFound, reference)
 	}
-	return opened(name, tree)
+	return image, err
 }
 
 // OpenPin opens the image that is pinned at path. Its Reference is empty.
-func OpenPin(path string) (*Image, error) {
-	s, err := store()
-	if err != nil {
-		return nil, err
-	}
-	tree, err := s.OpenPin(path)
-	if err != nil {
-		return nil, err
-	}
-	return opened("", tree)
-}
+func OpenPin(path string) (*Image, error) { return opened(catalog().OpenPin(path)) }
 
 // List returns the stored images in order of reference.
-func List() ([]Info, error) {
-	s, err := store()
-	if err != nil {
-		return nil, err
-	}
-	entries, err := s.List()
-	infos := make([]Info, len(entries))
-	for i, entry := range entries {
-		if infos[i], err = describe(entry.Name, entry.Meta); err != nil {
-			return nil, err
-		}
-	}
-	return infos, err
-}
+func List() ([]Info, error) { return catalog().List() }
 
 // Remove removes a reference. The files go too, unless another reference or a
 // sandbox still uses them.
 func Remove(reference string) error {
-	s, name, err := locate(reference)
+	name, err := Normalize(reference)
 	if err != nil {
 		return err
 	}
-	if err = s.Remove(name); errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: %s", ErrNotFound, reference)
-	}
-	return err
+	return catalog().Remove(name)
 }
 
 // Scratch makes a directory on the store's file system that is removed by
 // release, or by a later collection if the process dies first.
 func Scratch() (dir string, release func(), err error) {
-	s, err := store()
+	s, err := catalog().Store()
 	if err != nil {
 		return "", nil, err
 	}
@@ -155,7 +115,11 @@ func Scratch() (dir string, release func(), err error) {
 // with the same ID is stored already, it calls unpack to create the directory
 // root, flush it to disk and return its size. The image appears whole or not at all.
 func Add(reference string, config Config, unpack func(root string) (int64, error)) (Info, error) {
-	s, name, err := locate(reference)
+	name, err := Normalize(reference)
+	if err != nil {
+		return Info{}, err
+	}
+	s, err := catalog().Store()
 	if err != nil {
 		return Info{}, err
 	}
@@ -179,13 +143,14 @@ func Add(reference string, config Config, unpack func(root string) (int64, error
 	if err := tree.Rename(name); err != nil {
 		return Info{}, err
 	}
-	return describe(name, tree.Meta)
+	return describe(name, tree.Meta, config), nil
 }
 
 func openByID(s treestore.Store, id string) *treestore.Tree {
 	entries, _ := s.List()
 	for _, entry := range entries {
-		if info, _ := describe("", entry.Meta); info.ID == id {
+		var config Config
+		if json.Unmarshal(entry.Data, &config) == nil && config.ID == id {
 			tree, _ := s.OpenID(entry.ID)
 			return tree
 		}

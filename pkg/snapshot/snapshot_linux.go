@@ -7,7 +7,6 @@ package snapshot
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -16,7 +15,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nsbox/nsbox/internal/statedir"
 	"github.com/nsbox/nsbox/internal/treestore"
 	"github.com/nsbox/nsbox/pkg/image"
 	"github.com/nsbox/nsbox/pkg/overlay"
@@ -96,39 +94,36 @@ func (s *Snapshot) Pin(path string) error { return s.tree.Pin(path) }
 // Close lets go of the snapshot.
 func (s *Snapshot) Close() error { return s.tree.Release() }
 
-func store() (treestore.Store, error) {
-	dir, err := statedir.Path("snapshots")
-	return treestore.Store(dir), err
+func catalog() treestore.Catalog[contents, Info] {
+	return treestore.Catalog[contents, Info]{Dir: "snapshots", NotFound: ErrNotFound, Describe: describe}
 }
 
-func locate(name string) (treestore.Store, error) {
+func checkName(name string) error {
 	const alnum = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 	if name == "" || len(name) > 128 || !strings.Contains(alnum, name[:1]) || strings.Trim(name, alnum+"_.-") != "" {
-		return "", fmt.Errorf("%w %.200q: use up to 128 letters, digits and _.-, with a letter or digit first", ErrName, name)
+		return fmt.Errorf("%w %.200q: use up to 128 letters, digits and _.-, with a letter or digit first", ErrName, name)
 	}
-	return store()
+	return nil
 }
 
-func describe(name string, meta treestore.Meta) (*Snapshot, error) {
-	var c contents
-	err := json.Unmarshal(meta.Data, &c)
-	return &Snapshot{Info: Info{Name: name, Size: meta.Size, Created: meta.Created, Image: c.Image}, Settings: c.Settings, parts: c.Parts}, err
+func describe(name string, meta treestore.Meta, c contents) Info {
+	return Info{Name: name, Size: meta.Size, Created: meta.Created, Image: c.Image}
 }
 
-func opened(name string, tree *treestore.Tree) (*Snapshot, error) {
-	s, err := describe(name, tree.Meta)
+func opened(item treestore.Item[contents, Info], err error) (*Snapshot, error) {
 	if err != nil {
-		tree.Close()
 		return nil, err
 	}
-	s.tree = tree
-	return s, nil
+	return &Snapshot{item.Info, item.Data.Settings, item.Data.Parts, item.Tree}, nil
 }
 
 // Create copies a sandbox's files to a new snapshot, which appears whole or not
 // at all.
 func Create(ctx context.Context, name string, src Source) (Info, error) {
-	s, err := locate(name)
+	if err := checkName(name); err != nil {
+		return Info{}, err
+	}
+	s, err := catalog().Store()
 	if err != nil {
 		return Info{}, err
 	}
@@ -151,8 +146,7 @@ func Create(ctx context.Context, name string, src Source) (Info, error) {
 	} else if err != nil {
 		return Info{}, err
 	}
-	created, err := describe(name, tree.Meta)
-	return created.Info, err
+	return describe(name, tree.Meta, contents{Settings: src.Settings}), nil
 }
 
 func fill(ctx context.Context, tree *treestore.Tree, src Source) error {
@@ -176,59 +170,23 @@ func fill(ctx context.Context, tree *treestore.Tree, src Source) error {
 
 // Open opens a snapshot.
 func Open(name string) (*Snapshot, error) {
-	s, err := locate(name)
-	if err != nil {
+	if err := checkName(name); err != nil {
 		return nil, err
 	}
-	tree, err := s.Open(name)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%w: %s", ErrNotFound, name)
-	} else if err != nil {
-		return nil, err
-	}
-	return opened(name, tree)
+	return opened(catalog().Open(name))
 }
 
 // OpenPin opens the snapshot that is pinned at path. It has no Name.
-func OpenPin(path string) (*Snapshot, error) {
-	s, err := store()
-	if err != nil {
-		return nil, err
-	}
-	tree, err := s.OpenPin(path)
-	if err != nil {
-		return nil, err
-	}
-	return opened("", tree)
-}
+func OpenPin(path string) (*Snapshot, error) { return opened(catalog().OpenPin(path)) }
 
 // List returns the snapshots in order of name.
-func List() ([]Info, error) {
-	s, err := store()
-	if err != nil {
-		return nil, err
-	}
-	entries, err := s.List()
-	infos := make([]Info, len(entries))
-	for i, entry := range entries {
-		found, err := describe(entry.Name, entry.Meta)
-		if err != nil {
-			return nil, err
-		}
-		infos[i] = found.Info
-	}
-	return infos, err
-}
+func List() ([]Info, error) { return catalog().List() }
 
 // Remove removes a snapshot. Sandboxes that started from it keep their files,
 // and its space is freed after the last of them.
 func Remove(name string) error {
-	s, err := locate(name)
-	if err != nil {
+	if err := checkName(name); err != nil {
 		return err
 	}
-	if err = s.Remove(name); errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: %s", ErrNotFound, name)
-	}
-	return err
+	return catalog().Remove(name)
 }

@@ -197,24 +197,33 @@ func choose(candidates []candidate, reference string) ([]candidate, error) {
 		return nil, errors.New("it holds no image")
 	}
 	if reference == "" {
-		if slices.ContainsFunc(candidates, func(c candidate) bool { return c.name == "" }) {
+		switch {
+		case !slices.ContainsFunc(candidates, func(c candidate) bool { return c.name == "" }):
+			return candidates, nil
+		case len(candidates) == 1:
 			return nil, errors.New("the image has no name there; give one after the path")
 		}
-		return candidates, nil
+		return nil, fmt.Errorf("not all of its images have names; give NAME:TAG after the path to pick one of %s", listOf(candidates))
 	}
 	full, err := image.Normalize(reference)
 	if err != nil {
 		return nil, err
 	}
-	var known []string
 	for _, c := range candidates {
 		name, _ := image.Normalize(c.name)
 		if len(candidates) == 1 || name == full || c.tag != "" && strings.HasSuffix(full, ":"+c.tag) {
 			return []candidate{{name: full, load: c.load}}, nil
 		}
+	}
+	return nil, fmt.Errorf("none of its images has the name or the tag of %s: it has %s", reference, listOf(candidates))
+}
+
+func listOf(candidates []candidate) string {
+	var known []string
+	for _, c := range candidates {
 		known = append(known, cmp.Or(c.name, c.tag))
 	}
-	return nil, fmt.Errorf("none of its images has the name or the tag of %s: it has %.500q", reference, strings.Join(known, ", "))
+	return fmt.Sprintf("%.500q", strings.Join(known, ", "))
 }
 
 func dockerCandidates(open files) ([]candidate, error) {

@@ -66,3 +66,8 @@ func TestZstdMayBeginWithASkippableFrame(t *testing.T) {
 	require.NoError(t, decompress(&out, bytes.NewReader(stream), new(int64(100))))
 	assert.Equal(t, "text", out.String())
 }
+
+func TestTagsToPickFromAreListed(t *testing.T) {
+	_, err := choose([]candidate{{tag: "v1"}, {tag: "v2"}}, "")
+	assert.ErrorContains(t, err, `pick one of "v1, v2"`)
+}
