@@ -9,11 +9,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -105,16 +103,8 @@ type writeInput struct {
 }
 
 func writeFile(_ context.Context, target Target, in writeInput) (*mcp.CallToolResult, error) {
-	write := target.Box.WriteFile
-	if in.Append {
-		write = target.Box.AppendFile
-	}
-	if parent, _ := path.Split(in.Path); parent != "" {
-		if err := target.Box.MkdirAll(parent, 0o777); err != nil {
-			return nil, err
-		}
-	}
-	return textResult(fmt.Sprintf("Wrote %d bytes to %s.", len(in.Content), in.Path)), write(in.Path, []byte(in.Content), 0o666)
+	err := target.Box.Put(in.Path, strings.NewReader(in.Content), nsbox.PutOptions{Append: in.Append})
+	return textResult(fmt.Sprintf("Wrote %d bytes to %s.", len(in.Content), in.Path)), err
 }
 
 type editInput struct {
@@ -199,9 +189,5 @@ type deleteInput struct {
 }
 
 func deleteFile(_ context.Context, target Target, in deleteInput) (*mcp.CallToolResult, error) {
-	err := target.Box.Remove(in.Path)
-	if in.Recursive && errors.Is(err, syscall.ENOTEMPTY) {
-		err = target.Box.RemoveAll(in.Path)
-	}
-	return textResult("Deleted " + in.Path + "."), err
+	return textResult("Deleted " + in.Path + "."), target.Box.Delete(in.Path, in.Recursive)
 }

@@ -5,12 +5,8 @@ package server
 import (
 	"cmp"
 	"context"
-	"errors"
-	"io"
 	"io/fs"
 	"net/http"
-	"os"
-	"path"
 	"regexp"
 	"strconv"
 	"time"
@@ -78,41 +74,18 @@ type uploadQuery struct {
 }
 
 func upload(c *call, box *nsbox.Sandbox, in uploadQuery) (nsbox.Entry, error) {
-	mode, err := strconv.ParseUint(cmp.Or(in.Mode, "666"), 8, 9)
-	if err != nil {
-		return nsbox.Entry{}, invalid("mode: give permission bits in octal, such as 755")
+	options := nsbox.PutOptions{Append: in.Append}
+	if in.Mode != "" {
+		mode, err := strconv.ParseUint(in.Mode, 8, 9)
+		if err != nil {
+			return nsbox.Entry{}, invalid("mode: give permission bits in octal, such as 755")
+		}
+		options.Mode = new(fs.FileMode(mode))
 	}
-	if err := makeParents(box, in.Path); err != nil {
+	if err := box.Put(in.Path, c.body, options); err != nil {
 		return nsbox.Entry{}, err
 	}
-	if in.Append {
-		err = appendFrom(box, in.Path, c.body, fs.FileMode(mode))
-	} else {
-		err = box.ReplaceFile(in.Path, c.body, fs.FileMode(mode))
-	}
-	if err == nil && in.Mode != "" {
-		err = box.Chmod(in.Path, fs.FileMode(mode))
-	}
-	if err != nil {
-		return nsbox.Entry{}, err
-	}
-	return statFile(c, box, pathQuery{in.Path})
-}
-
-func appendFrom(box *nsbox.Sandbox, name string, content io.Reader, perm fs.FileMode) error {
-	file, err := box.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, perm)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(file, content)
-	return errors.Join(err, file.Close())
-}
-
-func makeParents(box *nsbox.Sandbox, name string) error {
-	if parent, _ := path.Split(name); parent != "" {
-		return box.MkdirAll(parent, 0o777)
-	}
-	return nil
+	return box.Describe(in.Path)
 }
 
 type deleteQuery struct {
@@ -121,11 +94,7 @@ type deleteQuery struct {
 }
 
 func deleteFile(_ *call, box *nsbox.Sandbox, in deleteQuery) (none, error) {
-	err := box.Remove(in.Path)
-	if in.Recursive && errors.Is(err, fs.ErrExist) {
-		err = box.RemoveAll(in.Path)
-	}
-	return none{}, err
+	return none{}, box.Delete(in.Path, in.Recursive)
 }
 
 func statFile(_ *call, box *nsbox.Sandbox, in pathQuery) (nsbox.Entry, error) {

@@ -175,14 +175,11 @@ func (p *program) prepare(ctx context.Context, box *nsbox.Sandbox) (*nsbox.Cmd, 
 	cmd.Env, cmd.Dir = append(cmd.Env, p.environment()...), p.Cwd
 	for _, name := range slices.Sorted(maps.Keys(p.Files)) {
 		file := p.Files[name]
-		err := makeParents(box, name)
-		if err == nil {
-			err = box.WriteFile(name, file.Base64, 0o666)
+		options := nsbox.PutOptions{InPlace: true}
+		if file.Executable {
+			options.Mode = new(fs.FileMode(0o755))
 		}
-		if err == nil && file.Executable {
-			err = box.Chmod(name, 0o755)
-		}
-		if err != nil {
+		if err := box.Put(name, bytes.NewReader(file.Base64), options); err != nil {
 			return nil, err
 		}
 	}

@@ -77,12 +77,7 @@ func (s *Sandbox) ReadFile(name string) ([]byte, error) {
 
 // WriteFile replaces a file's content, and creates it with perm if need be.
 func (s *Sandbox) WriteFile(name string, data []byte, perm fs.FileMode) error {
-	file, err := s.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, perm)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(data)
-	return errors.Join(err, file.Close())
+	return s.writeInPlace(name, os.O_TRUNC, bytes.NewReader(data), perm)
 }
 
 // ReadDir lists a directory, sorted by name.

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"strings"
 	"syscall"
@@ -22,16 +21,6 @@ const (
 	DefaultLineBytes = 1 << 20
 	MaxEditFile      = 64 << 20
 )
-
-// AppendFile adds to the end of a file, and creates it with perm if need be.
-func (s *Sandbox) AppendFile(name string, data []byte, perm fs.FileMode) error {
-	file, err := s.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, perm)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(data)
-	return errors.Join(err, file.Close())
-}
 
 // A LineRange selects lines of a file.
 type LineRange struct {

@@ -14,8 +14,8 @@ func systemBins() []string { return []string{"/usr/local/bin", "/usr/bin"} }
 
 func isSystem(path string) bool { return strings.HasPrefix(path, "/usr/") }
 
-// InSystem finds command in /usr/local/bin and /usr/bin.
-func InSystem(command string) iter.Seq[Interpreter] {
+// inSystem finds command in /usr/local/bin and /usr/bin.
+func inSystem(command string) iter.Seq[Interpreter] {
 	return func(yield func(Interpreter) bool) {
 		for _, bin := range systemBins() {
 			found, ok := locate(filepath.Join(bin, command))

@@ -33,7 +33,7 @@ type Language struct {
 	Command string
 
 	// Find yields the host's interpreters, the preferred one first. If nil, it
-	// is [InSystem] of Command.
+	// looks for Command in /usr/local/bin and /usr/bin.
 	Find iter.Seq[Interpreter]
 
 	// CodeArgs returns the arguments that make the interpreter run code, as -c
@@ -112,7 +112,7 @@ func Register(name string, language Language) {
 		panic(fmt.Sprintf("nsbox: the runtime %q needs a plain name and a plain Command", name))
 	}
 	if language.Find == nil {
-		language.Find = InSystem(language.Command)
+		language.Find = inSystem(language.Command)
 	}
 	locked(func(languages map[string]*Language) { languages[strings.ToLower(name)] = &language })
 }

@@ -201,17 +201,20 @@ func TestFaultFullDiskAtTheEndOfAJob(t *testing.T) {
 func TestFaultFullWorkspaceKeepsTheFileToReplace(t *testing.T) {
 	box := newBox(t, nsbox.Config{Limits: nsbox.Limits{Disk: 64 << 10}})
 	shell(t, box, "echo old >file; seq 2000 | xargs touch 2>/dev/null; true")
-	require.ErrorIs(t, box.ReplaceFile("file", strings.NewReader(strings.Repeat("new", 1<<20)), 0o644), syscall.ENOSPC)
+	require.ErrorIs(t, box.Put("file", strings.NewReader(strings.Repeat("new", 1<<20)), nsbox.PutOptions{}), syscall.ENOSPC)
 	assert.Equal(t, "old", shell(t, box, "cat file"))
 }
 
-func TestReplaceFileInEachKindOfWorkspace(t *testing.T) {
+func TestPutInEachKindOfWorkspace(t *testing.T) {
 	for _, config := range []nsbox.Config{{}, {ProjectDir: t.TempDir()}, {ProjectDir: t.TempDir(), Overlay: true}} {
 		box := newBox(t, config)
 		shell(t, box, "echo old >kept; chmod 750 kept")
-		for _, name := range []string{"kept", "made"} {
-			require.NoError(t, box.ReplaceFile(name, strings.NewReader("new"), 0o640))
-		}
+		require.NoError(t, box.Put("kept", strings.NewReader("new"), nsbox.PutOptions{}))
+		require.NoError(t, box.Put("made", strings.NewReader("new"), nsbox.PutOptions{Mode: new(os.FileMode(0o640))}))
+		require.NoError(t, box.Put("a/b/gone", strings.NewReader("new"), nsbox.PutOptions{}))
+		require.ErrorIs(t, box.Delete("a", false), syscall.ENOTEMPTY)
+		require.NoError(t, box.Delete("a", true))
+		require.ErrorIs(t, box.Delete("a", true), os.ErrNotExist)
 		assert.Equal(t, "kept 750 sandbox 3\nmade 640 sandbox 3", shell(t, box, "stat -c '%n %a %U %s' $(ls -A)"))
 	}
 }

@@ -26,8 +26,8 @@ import (
 func TestReadLines(t *testing.T) {
 	box := newBox(t, nsbox.Config{})
 	long := strings.Repeat("é", 100_000)
-	require.NoError(t, box.AppendFile("f", []byte("one\r\n\n"), 0o644))
-	require.NoError(t, box.AppendFile("f", []byte(long+"\nlast"), 0o644))
+	require.NoError(t, box.Put("f", strings.NewReader("one\r\n\n"), nsbox.PutOptions{Append: true}))
+	require.NoError(t, box.Put("f", strings.NewReader(long+"\nlast"), nsbox.PutOptions{Append: true}))
 	for want, lines := range map[nsbox.LineRange]nsbox.Lines{
 		{}:                      {Text: "one\r\n\n" + long + "\nlast", First: 1, Count: 4},
 		{Count: 2}:              {Text: "one\r\n\n", First: 1, Count: 2, More: true},

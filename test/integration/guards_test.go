@@ -207,7 +207,7 @@ func TestGuardForbidsSetIDFilesOnTheHost(t *testing.T) {
 	require.NoError(t, box.WriteFile("written", nil, setID|0o755))
 	require.NoError(t, box.Chmod("f", setID|0o700))
 	require.NoError(t, os.Chmod(writeText(t, dir+"/existing", ""), setID|0o755))
-	require.NoError(t, box.AppendFile("existing", []byte("x"), 0o644))
+	require.NoError(t, box.Put("existing", strings.NewReader("x"), nsbox.PutOptions{Append: true}))
 	assert.Equal(t, "700\n755\n755", shell(t, box, "stat -c %a f written existing"))
 }
 
