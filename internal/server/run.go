@@ -64,7 +64,7 @@ func (s *Server) run(c *call, in runRequest) (*runReply, error) {
 	if err := in.validate(); err != nil {
 		return nil, err
 	}
-	cfg, err := s.narrow(s.pools.ceiling, in.Config)
+	cfg, err := s.narrow(c, s.pools.ceiling, in.Config)
 	if err == nil && in.Code != nil && !in.isShell() {
 		cfg, err = withLanguage(cfg, in.Language)
 	}

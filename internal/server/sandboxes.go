@@ -45,7 +45,7 @@ func stateOf(state nsbox.State) string {
 }
 
 func (s *Server) createSandbox(c *call, in configText) (sandboxStatus, error) {
-	cfg, err := s.narrow(s.Ceiling, in)
+	cfg, err := s.narrow(c, s.Ceiling, in)
 	if err == nil && s.Trust == nil && s.Ceiling.Limits.Timeout == 0 {
 		_, err = timeout(cfg.Limits.Timeout).within(s.Timeout)
 	}

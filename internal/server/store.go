@@ -18,12 +18,12 @@ import (
 
 // narrow is [config.Narrow], under a ceiling that also has the images and
 // snapshots that the operator listed.
-func (s *Server) narrow(ceiling nsbox.Config, request configText) (nsbox.Config, error) {
+func (s *Server) narrow(c *call, ceiling nsbox.Config, request configText) (nsbox.Config, error) {
 	if len(request) == 0 {
 		return ceiling, nil
 	}
 	if s.Trust != nil {
-		return s.extend(ceiling, request)
+		return s.extend(c, ceiling, request)
 	}
 	var asked struct{ Image, From string }
 	_ = json.Unmarshal(request, &asked) // Narrow reports what is malformed

@@ -3,16 +3,53 @@
 package server
 
 import (
+	"fmt"
+	"net"
 	"os"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/pkg/config"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
+// A callerListener gives each connection its caller's working directory, as a
+// link in /proc, for a remote address. The caller may have left the server's.
+type callerListener struct{ *net.UnixListener }
+
+type callerConn struct {
+	*net.UnixConn
+	pid int32
+}
+
+func (l callerListener) Accept() (net.Conn, error) {
+	conn, err := l.AcceptUnix()
+	if err != nil {
+		return nil, err
+	}
+	caller := callerConn{UnixConn: conn}
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // without a pid, no relative path exists
+			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				caller.pid = peer.Pid
+			}
+		})
+	}
+	return caller, nil
+}
+
+func (c callerConn) RemoteAddr() net.Addr {
+	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/%d/cwd", c.pid)}
+}
+
 // extend takes the place of narrow where requests are the operator's own.
-func (s *Server) extend(defaults nsbox.Config, request configText) (nsbox.Config, error) {
-	cfg, err := config.Extend(defaults, request)
+func (s *Server) extend(c *call, defaults nsbox.Config, request configText) (nsbox.Config, error) {
+	dir, err := os.Readlink(c.request.RemoteAddr)
+	if err != nil {
+		dir = c.request.RemoteAddr
+	}
+	cfg, err := config.Extend(defaults, request, dir)
 	if err != nil {
 		return cfg, err
 	}

@@ -37,7 +37,7 @@ export function programBody(program, options) {
       ? { command: ["sh", "-c", program] }
       : Array.isArray(program)
         ? { command: program }
-        : { language: "python", ...program };
+        : { language: program && "code" in program ? "python" : undefined, ...program };
   // An unknown option goes to the server, whose error names it.
   const { timeoutMs, stdin, files, onOutput, signal, ...rest } = /** @type {api.RunOptions} */ ({ ...source, ...options });
   if ("timeout" in rest) throw new TypeError("the option is timeoutMs");

@@ -17,6 +17,7 @@ test("code, a shell line and an argv run", async () => {
   assert.equal((await run({ code: "print(6 * 7)" })).stdout, "42\n");
   assert.equal((await run("echo $A; pwd", { env: { A: "$b 雪" }, cwd: "/tmp" })).stdout, "$b 雪\n/tmp\n");
   assert.equal((await run(["echo", "$HOME;"])).stdout, "$HOME;\n");
+  assert.equal((await run({ command: ["echo", "as over HTTP"] })).stdout, "as over HTTP\n");
 });
 
 test("bytes survive", async () => {

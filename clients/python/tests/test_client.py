@@ -156,6 +156,19 @@ class Sandboxes(Case):
         self.refused("denied", files.upload, local / "in", "/usr/big")
         self.assertEqual({path.name: path.read_bytes() for path in local.iterdir()}, {"in": data, "out": data})
 
+    def test_relative_paths_follow_the_caller(self):
+        self.client.run("true")
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.directory())
+        Path("marker").touch()
+        self.assertEqual(self.client.run("ls", config={"projectDir": "."}).stdout, "marker\n")
+        self.assertRaisesRegex(TypeError, "read_bytes", self.client.run, "true", files={"a": Path("marker")})
+
+    def test_a_signal_can_be_a_number(self):
+        box = self.sandbox({"startCmd": "sleep", "startArgs": ["600"]})
+        box.kill(signal.SIGUSR1)
+        self.assertEqual(box.wait().result.signal, "SIGUSR1")
+
     def test_a_private_server_takes_any_config(self):
         project = self.directory()
         box = self.sandbox({"projectDir": project, "overlay": True, "limits": {"mem": "3G"}})

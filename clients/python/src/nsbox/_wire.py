@@ -108,6 +108,9 @@ def program(
     """Return the fields that every way to run a program has."""
     if (command is None) == (code is None):
         raise TypeError("give either a command or code")
+    for path, content in (files or {}).items():
+        if isinstance(content, os.PathLike):
+            raise TypeError(f"files[{path!r}] is a path; give the content, as from read_bytes()")
     body: JSON = {"env": env, "cwd": cwd, "timeout": timeout, "files": files}
     if command is None:
         return body | {"language": language, "code": code}

@@ -41,9 +41,9 @@ class AsyncJob:
                 return status
         return await self.status()
 
-    async def kill(self, signal: str | None = None) -> Status:
+    async def kill(self, signal: str | int | None = None) -> Status:
         """End it, or only send a signal such as "SIGTERM"."""
-        return Status.parse(await self._call("POST", "/kill", {"signal": signal}))
+        return Status.parse(await self._call("POST", "/kill", {"signal": f"{signal:d}" if isinstance(signal, int) else signal}))
 
     async def logs(self, stream: Stream = "stdout") -> bytes:
         """Return the output so far."""

@@ -42,9 +42,9 @@ class Job:
                 return status
         return self.status()
 
-    def kill(self, signal: str | None = None) -> Status:
+    def kill(self, signal: str | int | None = None) -> Status:
         """End it, or only send a signal such as "SIGTERM"."""
-        return Status.parse(self._call("POST", "/kill", {"signal": signal}))
+        return Status.parse(self._call("POST", "/kill", {"signal": f"{signal:d}" if isinstance(signal, int) else signal}))
 
     def logs(self, stream: Stream = "stdout") -> bytes:
         """Return the output so far."""
