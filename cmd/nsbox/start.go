@@ -65,7 +65,7 @@ Examples:
 			return err
 		})
 		durationFlag(flags, &spec.Timeout, "timeout", "wall `TIME` of the command's whole process tree")
-		durationFlag(flags, &spec.CPUTime, "cpu-time", "CPU `TIME` that the sandbox may use meanwhile")
+		durationFlag(flags, &spec.CPUTime, "cpu-time", "CPU `TIME` of the command's whole process tree")
 		flags.Func("max-output", "`SIZE` of stdout plus stderr", func(text string) (err error) {
 			spec.MaxOutput, err = config.ParseSize(text)
 			return err

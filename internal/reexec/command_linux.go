@@ -17,6 +17,7 @@ import (
 // A command is one that init started: its clocks, its verdict and its session.
 type command struct {
 	setup   *Setup
+	tally   *tally
 	process *spawn.Process
 	last    bool
 	first   bool          // the sandbox's first, so the cgroup's peak is its own
@@ -38,20 +39,29 @@ type command struct {
 	timer   *time.Timer
 	began   time.Time
 	before  usage
-	spent   time.Duration // its own CPU time before it was rearmed
+	meter   meter
 	exit    Exit
+
+	sentKill bool // its caller sent it SIGKILL
+}
+
+// A tally is what a sandbox's commands count together.
+type tally struct {
+	turnover    atomic.Int64 // the starts and the ends of commands
+	blamedKills atomic.Int64 // the memory kills that were some command's verdict
 }
 
 type usage struct{ cpu, peak, oomKills int64 }
 
 func (s *server) register(request *Start, process *spawn.Process) *command {
-	c := &command{setup: s.setup, process: process, last: request.Last, session: request.Session, started: make(chan struct{})}
+	c := &command{setup: s.setup, process: process, last: request.Last, session: request.Session, started: make(chan struct{}), tally: &s.tally}
 	s.mu.Lock()
 	if s.closing {
 		s.mu.Unlock()
 		s.shutDown()
 	}
 	s.unreported.Add(1)
+	s.tally.turnover.Add(1)
 	c.reported = s.unreported.Done
 	c.first, s.used = !s.used, true
 	c.shared.Store(!c.first && hasChildren())
@@ -109,8 +119,25 @@ func (c *command) arm(clocks Clocks, measure bool) {
 	if measure {
 		c.before = usage{c.setup.CPU.read(), c.setup.PeakMemory.read(), c.setup.OOMKills.read()}
 	}
-	c.clocks, c.began = clocks, time.Now()
+	c.clocks, c.meter = clocks, meter{total: time.Duration(c.before.cpu)}
+	if clocks.CPU > 0 && c.shared.Load() {
+		c.measure()
+		c.meter.base = c.meter.collected
+	}
+	c.began = time.Now()
 	c.schedule(0)
+}
+
+// measure returns the CPU time that the command has used so far.
+func (c *command) measure() time.Duration {
+	// Read first: if the command is still alone afterwards, it is all its own.
+	total := time.Duration(c.setup.CPU.read())
+	if c.shared.Load() {
+		c.meter.look(c.process.Pid(), total, &c.tally.turnover)
+	} else {
+		c.meter.lookAlone(total)
+	}
+	return c.meter.used()
 }
 
 // rearm restarts the clocks of a running command, and says so.
@@ -121,10 +148,8 @@ func (c *command) rearm(clocks Clocks) {
 	if c.ended {
 		return
 	}
-	const schedulerClock = 2 // as in clock_getcpuclockid
-	var spent unix.Timespec
-	_ = unix.ClockGettime(int32(^c.process.Pid()<<3|schedulerClock), &spent) // on failure, all its time counts
-	c.spent = time.Duration(spent.Nano())
+	spent, _ := processClock(c.process.Pid()) // on failure, all its time counts
+	c.meter.base = max(c.meter.base, spent)
 	c.sendLocked(&Reply{})
 }
 
@@ -142,7 +167,10 @@ func (c *command) schedule(cpuUsed time.Duration) {
 	if c.clocks.CPU > 0 {
 		// The workload can widen its affinity, so look at least this often.
 		const coarsest = 50 * time.Millisecond
-		wait = min(wait, coarsest, max(finest, (c.clocks.CPU-cpuUsed)/time.Duration(runtime.NumCPU())))
+		next := min(coarsest, max(finest, (c.clocks.CPU-cpuUsed)/time.Duration(runtime.NumCPU())))
+		// With very many processes, looking must still take only a part of a core.
+		const share, longest = 5, 500 * time.Millisecond
+		wait = min(wait, max(next, min(share*c.meter.cost, longest)))
 	}
 	c.timer = time.AfterFunc(wait, c.checkClocks)
 }
@@ -156,7 +184,10 @@ func (c *command) stopTimer() {
 func (c *command) checkClocks() {
 	c.mu.Lock()
 	verdict := OwnEnd
-	cpuUsed := time.Duration(c.setup.CPU.read() - c.before.cpu)
+	var cpuUsed time.Duration
+	if c.clocks.CPU > 0 && !c.ended {
+		cpuUsed = c.measure()
+	}
 	switch {
 	case c.ended:
 	case c.clocks.CPU > 0 && cpuUsed >= c.clocks.CPU:
@@ -176,6 +207,7 @@ func (c *command) signal(signal unix.Signal, group bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if pid := c.process.Pid(); pid > 0 && !c.ended {
+		c.sentKill = c.sentKill || signal == unix.SIGKILL
 		if group {
 			pid = -pid
 		}
@@ -211,6 +243,13 @@ func (c *command) end(verdict Verdict) {
 			case <-time.After(time.Millisecond):
 			}
 		}
+		if c.shared.Load() && verdict != OutOfCPUTime { // its children's time is about to go with them
+			c.mu.Lock()
+			if !c.ended {
+				c.measure()
+			}
+			c.mu.Unlock()
+		}
 		if c.last {
 			killAll()
 		} else {
@@ -242,9 +281,10 @@ func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
 	defer c.mu.Unlock()
 	c.ended = true
 	c.stopTimer()
+	c.tally.turnover.Add(1)
 	c.exit.Status = uint32(status)
 	c.exit.Wall = time.Since(c.began)
-	c.exit.CPU = max(0, time.Duration(rusage.Utime.Nano()+rusage.Stime.Nano())-c.spent)
+	c.exit.CPU = max(0, c.meter.used(), time.Duration(rusage.Utime.Nano()+rusage.Stime.Nano())-c.meter.base)
 	c.exit.PeakMemory = rusage.Maxrss << 10
 	return c.last
 }
@@ -258,9 +298,6 @@ func (c *command) report() {
 	if peak := c.setup.PeakMemory.read(); alone && peak > 0 && (c.first || peak > c.before.peak) {
 		c.exit.PeakMemory = peak
 	}
-	// Beside others, a kill counts against this command only if it shows the marks.
-	const killedChild = 128 + int(unix.SIGKILL)
-	marked := status.Signal() == unix.SIGKILL || status.ExitStatus() == killedChild
 	switch {
 	case c.exit.Verdict != OwnEnd:
 		go func() {
@@ -270,13 +307,30 @@ func (c *command) report() {
 			c.reported()
 		}()
 		return
-	case (alone || marked) && c.setup.OOMKills.read() > c.before.oomKills:
+	case c.ranOutOfMemory(status, alone):
 		c.exit.Verdict = OutOfMemory
-	case alone && c.clocks.CPU > 0 && c.exit.CPU > c.clocks.CPU: // between two looks
+	case c.clocks.CPU > 0 && c.exit.CPU > c.clocks.CPU: // between two looks
 		c.exit.Verdict = OutOfCPUTime
 	}
 	c.send(&c.exit)
 	c.reported()
+}
+
+// ranOutOfMemory reports whether a memory kill during the command was its own.
+// The kernel does not say whose it was, so beside others the command must show
+// the marks, and each kill is blamed once.
+func (c *command) ranOutOfMemory(status unix.WaitStatus, alone bool) bool {
+	if alone {
+		return c.setup.OOMKills.read() > c.before.oomKills
+	}
+	const killedChild = 128 + int(unix.SIGKILL)
+	marked := status.Signal() == unix.SIGKILL && !c.sentKill || status.ExitStatus() == killedChild
+	blamed := max(c.before.oomKills, c.tally.blamedKills.Load())
+	if !marked || c.setup.OOMKills.read() <= blamed {
+		return false
+	}
+	c.tally.blamedKills.Store(blamed + 1)
+	return true
 }
 
 // read returns the counter's value, or 0 if there is no counter.

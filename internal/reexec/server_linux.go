@@ -26,6 +26,8 @@ type server struct {
 	// unreported counts the commands whose last message is still to be sent.
 	unreported sync.WaitGroup
 
+	tally tally
+
 	mu       sync.Mutex
 	commands []*command
 	watched  map[int]func()

@@ -38,7 +38,7 @@ func TestGuardKeepsInitsLimitsAndPriorities(t *testing.T) {
 	const script = `exec 2>/dev/null
 		try() { "$@" >/dev/null && echo "$1"; }
 		change() {
-			try prlimit --nofile=3:3 --pid $1
+			try prlimit --nofile=99:99 --pid $1
 			try renice -n 19 -p $1
 			try ionice -c 3 -p $1
 			try chrt --idle -p 0 $1
