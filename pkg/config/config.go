@@ -14,14 +14,19 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
-// The limits on a file or a request.
-const (
-	MaxSize  = 1 << 20 // bytes
-	MaxDepth = 32      // levels of nesting
-)
+// MaxSize bounds a file or a request, in bytes.
+const MaxSize = 1 << 20
+
+// maxYAMLTokens bounds the parser's time, which is quadratic in the empty values.
+const maxYAMLTokens = 30_000
+
+type parser func([]byte) (*node, error)
+
+func parseEither(data []byte) (*node, error) { return document.Parse(data, maxYAMLTokens) }
 
 // An Error is a fault in a file, a flag or a request.
 type Error struct {
@@ -54,6 +59,9 @@ func asError(err error, key string, line int) *Error {
 	if inner, ok := errors.AsType[*Error](err); ok {
 		return inner
 	}
+	if inner, ok := errors.AsType[*document.Error](err); ok {
+		line, err = inner.Line, inner.Err
+	}
 	return &Error{Line: line, Key: key, Err: err}
 }
 
@@ -83,7 +91,7 @@ func load(base nsbox.Config, path string) (nsbox.Config, error) {
 		dir = "" // a pipe such as /dev/stdin has no directory to speak of
 	}
 	if strings.EqualFold(filepath.Ext(path), ".json") {
-		return decode(base, data, parseJSON, dir)
+		return decode(base, data, document.ParseJSON, dir)
 	}
 	return decode(base, data, parseEither, dir)
 }
@@ -114,7 +122,10 @@ func decode(cfg nsbox.Config, data []byte, syntax parser, dir string) (nsbox.Con
 
 // overlay sets the keys that data holds, and leaves the rest of cfg alone.
 func overlay(cfg *nsbox.Config, data []byte, syntax parser, src source) error {
-	root, err := parse(data, syntax)
+	if len(data) > MaxSize {
+		return &Error{Err: fmt.Errorf("larger than the limit of %s", formatSize(MaxSize))}
+	}
+	root, err := syntax(data)
 	if err != nil {
 		return asError(err, "", 0)
 	}

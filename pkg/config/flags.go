@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -30,14 +31,16 @@ type Flags struct {
 // has parsed the command line.
 func NewFlags(set FlagSet) *Flags {
 	f := &Flags{}
-	set.FuncP("file", "f", "read a JSON or YAML config `FILE`; flags override it", func(path string) error {
+	set.FuncP("file", "f", "read a JSON or YAML config `FILE`, or - for stdin; flags override it", func(path string) error {
 		if path == "" {
 			return errEmpty
 		}
 		if f.file != "" {
 			return errRepeated
 		}
-		f.file = path
+		if f.file = path; path == "-" {
+			f.file = "/dev/stdin"
+		}
 		return nil
 	})
 	f.register(set)
@@ -75,7 +78,7 @@ func (f *Flags) registerVolume(set FlagSet, index int, name, help string) {
 				return fmt.Errorf("the flag says the mode, so write --%s %s", target, source)
 			}
 		}
-		volume := &node{kind: kindMapping, items: []*node{
+		volume := &node{Kind: document.Mapping, Items: []*node{
 			textNode("source", source), textNode("target", target), textNode("readOnly", strconv.FormatBool(name == "ro")),
 		}}
 		f.settings = append(f.settings, setting{index, "--" + name, volume})

@@ -18,12 +18,12 @@ type shape struct {
 	most             int
 }
 
-// A YAML mapping is absent: the library copies it for each key, which maxYAMLTokens bounds.
+// A YAML mapping is absent: the library copies it for each key, so it may have only 1,000.
 var shapes = map[string]shape{
 	"JSON variables": {`{"envs": {`, `"K%d": "v",`, `"K": "v"}}`, 9000},
 	"JSON volumes":   {`{"volumes": [`, `{"source": "/%d"},`, `{"source": "/"}]}`, 190},
 	"JSON rules":     {`{"network": {"allowList": [`, `"h%d.example.org",`, `":443"]}}`, 9000},
-	"JSON flags":     {`{"extraOptions": [`, `"--allow=:%d",`, `"--no-log"]}`, 9000},
+	"JSON flags":     {`{"extraOptions": [`, `"--allow=h%d.org",`, `"--no-log"]}`, 9000},
 	"volume flags":   {`{"extraOptions": [`, `"--ro=/%d",`, `"--no-log"]}`, 190},
 	"secret flags":   {`{"extraOptions": [`, `"--secret=K%d",`, `"--no-log"]}`, 190},
 	"YAML volumes":   {"volumes:\n", "- source: /%d\n", "", 190},

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/nsbox/nsbox/pkg/netfilter/policy"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -57,13 +58,13 @@ var keys = sync.OnceValue(func() []key {
 		{"network.allowLocalNetwork", "allow-local", "allow private ranges and the host's non-loopback addresses",
 			func(c *config) value { return boolean(&c.Network.AllowLocalNetwork) }},
 		{"network.allowList", "allow", "allow what matches a `RULE`: HOST[:PORT[-PORT]][/tcp|/udp]",
-			func(c *config) value { return texts(&c.Network.AllowList) }},
+			func(c *config) value { return checkedTexts(&c.Network.AllowList, policy.ParseAllowed) }},
 		{"network.blockList", "block", "refuse what matches a `RULE`, whatever allows it",
-			func(c *config) value { return texts(&c.Network.BlockList) }},
+			func(c *config) value { return checkedTexts(&c.Network.BlockList, policy.ParseRule) }},
 		{"network.allowListen", "listen", "let the host reach a `PORT`, as [[ADDR:]HOSTPORT:]PORT",
-			func(c *config) value { return texts(&c.Network.AllowListen) }},
+			func(c *config) value { return checkedTexts(&c.Network.AllowListen, policy.ParseListen) }},
 		{"network.dns", "dns", "upstream resolver as `ADDR[:PORT]` (default: the host's)",
-			func(c *config) value { return text(&c.Network.DNS) }},
+			func(c *config) value { return checkedText(&c.Network.DNS, policy.ParseResolver) }},
 		{"network.uplink", "uplink", "the `WAY` that permitted traffic leaves: auto, veth or relay (default auto)",
 			func(c *config) value { return choice(&c.Network.Uplink, "auto", "veth", "relay") }},
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -36,10 +37,10 @@ type list[T any] struct {
 }
 
 func (l list[T]) decode(n *node, src source) error {
-	entries := n.items
-	if n.kind != kindList {
+	entries := n.Items
+	if n.Kind != document.List {
 		if l.strict {
-			return n.want(kindList)
+			return n.Want(document.List)
 		}
 		entries = []*node{n}
 	}
@@ -52,7 +53,7 @@ func (l list[T]) decode(n *node, src source) error {
 	}
 	for i, entry := range entries {
 		item, err := l.parse(entry, src)
-		if err != nil && n.kind == kindList {
+		if err != nil && n.Kind == document.List {
 			err = fmt.Errorf("item %d: %w", i+1, err)
 		}
 		if err != nil {
@@ -96,7 +97,7 @@ var errEmpty = errors.New("is empty")
 // nonEmpty refuses "", which usually comes from an unset shell variable.
 func nonEmpty(parse func(string, source) (string, error)) func(*node, source) (string, error) {
 	return func(n *node, src source) (string, error) {
-		text, err := n.scalar()
+		text, err := textOf(n)
 		if err != nil {
 			return "", err
 		}
@@ -112,14 +113,18 @@ func texts(field *[]string) value {
 	return list[string]{field: field, parse: nonEmpty(trim), item: text(nil).schema()}
 }
 
+func checkedTexts[T any](field *[]string, check func(string) (T, error)) value {
+	return list[string]{field: field, parse: nonEmpty(checkedBy(check)), item: text(nil).schema()}
+}
+
 func hostPaths(field *[]string) value {
 	return list[string]{field: field, parse: nonEmpty(parseHostPath), item: hostPath(nil).schema()}
 }
 
 func arguments(field *[]string) value {
 	parse := func(n *node, _ source) (string, error) {
-		text, err := n.scalar()
-		if n.kind != kindText {
+		text, err := textOf(n)
+		if n.Kind != document.Text {
 			err = fmt.Errorf("%w; write it in quotes if it is text", err)
 		}
 		return text, err
@@ -151,8 +156,8 @@ func targetOf(v nsbox.Volume) string {
 
 func parseVolume(n *node, src source) (nsbox.Volume, error) {
 	var v nsbox.Volume
-	if n.kind != kindMapping {
-		return v, fmt.Errorf("want a mapping of source, target and readOnly, not %v", n.kind)
+	if n.Kind != document.Mapping {
+		return v, fmt.Errorf("want a mapping of source, target and readOnly, not %v", n.Kind)
 	}
 	err := fields(n, src, []string{"source", "target", "readOnly"}, hostPath(&v.Source), innerPath(&v.Target), boolean(&v.ReadOnly))
 	if err == nil && v.Source == "" {
@@ -181,10 +186,10 @@ func sameSecret(a, b nsbox.Secret) bool { return a.Name == b.Name && strings.Equ
 // parseSecret never quotes its input, in case that is the secret itself.
 func parseSecret(n *node, src source) (s nsbox.Secret, err error) {
 	var bound bool
-	if n.kind == kindMapping {
+	if n.Kind == document.Mapping {
 		err = fields(n, src, []string{"name", "host"}, text(&s.Name), text(&s.Host))
-		bound = slices.ContainsFunc(n.items, func(item *node) bool { return strings.EqualFold(item.name, "host") })
-	} else if s.Name, err = n.scalar(); err == nil {
+		bound = slices.ContainsFunc(n.Items, func(item *node) bool { return strings.EqualFold(item.Name, "host") })
+	} else if s.Name, err = textOf(n); err == nil {
 		s.Name, s.Host, bound = strings.Cut(s.Name, "@")
 	}
 	// An empty host must not turn a placeholder into the secret itself.
@@ -199,17 +204,17 @@ func parseSecret(n *node, src source) (s nsbox.Secret, err error) {
 type environment struct{ field *[]string }
 
 func (e environment) decode(n *node, src source) error {
-	if len(n.items) > maxItems {
+	if len(n.Items) > maxItems {
 		return tooMany(maxItems)
 	}
 	var entries []string
-	if n.kind == kindMapping {
+	if n.Kind == document.Mapping {
 		seen := map[string]bool{}
-		for _, item := range n.items {
-			if seen[item.name] {
-				return fmt.Errorf("%.80s: %w", item.name, errRepeated)
+		for _, item := range n.Items {
+			if seen[item.Name] {
+				return fmt.Errorf("%.80s: %w", item.Name, errRepeated)
 			}
-			seen[item.name] = true
+			seen[item.Name] = true
 			entry, err := mappedEnv(item)
 			if err != nil {
 				return err
@@ -234,14 +239,14 @@ func (environment) schema() object {
 }
 
 func mappedEnv(item *node) (string, error) {
-	if err := checkEnvName(item.name); err != nil {
+	if err := checkEnvName(item.Name); err != nil {
 		return "", err
 	}
-	text, err := item.scalar()
-	if err != nil && item.kind != kindNull {
-		return "", fmt.Errorf("%.80s: %w", item.name, err)
+	text, err := textOf(item)
+	if err != nil && item.Kind != document.Null {
+		return "", fmt.Errorf("%.80s: %w", item.Name, err)
 	}
-	return item.name + "=" + text, nil
+	return item.Name + "=" + text, nil
 }
 
 func checkEnvName(name string) error {

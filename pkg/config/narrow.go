@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 	"github.com/nsbox/nsbox/pkg/runtimes"
 )
@@ -29,13 +30,8 @@ func (e *DeniedError) Error() string { return e.Key + ": " + e.Reason }
 // nothing about the host, and no link can redirect it.
 func Narrow(ceiling nsbox.Config, request []byte) (nsbox.Config, error) {
 	cfg := clone(ceiling)
-	if err := overlay(&cfg, request, parseJSON, source{request: true}); err != nil {
+	if err := overlay(&cfg, request, document.ParseJSON, source{request: true}); err != nil {
 		return nsbox.Config{}, err
-	}
-	if !reflect.DeepEqual(cfg.Network, ceiling.Network) {
-		if err := checkRules(cfg.Network); err != nil {
-			return nsbox.Config{}, err
-		}
 	}
 	for _, k := range keys() {
 		if reflect.DeepEqual(k.value(&cfg).encode(), k.value(&ceiling).encode()) {

@@ -9,14 +9,6 @@ import (
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
-// checkRules reports a malformed rule, which is not the same as a refused one.
-func checkRules(network nsbox.Network) error {
-	if _, err := policy.New(false, false, network.AllowList, network.BlockList); err != nil {
-		return &Error{Key: "network", Err: err}
-	}
-	return nil
-}
-
 // rulesWithin returns why not, unless all that rules open is open in ceiling.
 func rulesWithin(rules []string, ceiling nsbox.Network) string {
 	allowed, err := policy.New(ceiling.AllowInternet, ceiling.AllowLocalNetwork, ceiling.AllowList, nil)

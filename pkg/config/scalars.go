@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -28,7 +29,7 @@ type scalar[T comparable] struct {
 }
 
 func (s scalar[T]) decode(n *node, src source) error {
-	text, err := n.scalar()
+	text, err := textOf(n)
 	if err == nil {
 		*s.field, err = s.parse(text, src)
 	}
@@ -48,11 +49,11 @@ func (s scalar[T]) encode() any {
 
 func (s scalar[T]) schema() object { return object{"type": s.types} }
 
-func (n *node) scalar() (string, error) {
-	if strings.ContainsRune(n.text, 0) {
+func textOf(n *node) (string, error) {
+	if strings.ContainsRune(n.Text, 0) {
 		return "", errors.New("contains a NUL character")
 	}
-	return n.text, n.want(kindText)
+	return n.Text, n.Want(document.Text)
 }
 
 // anywhere adapts a parser whose meaning does not depend on the source.
@@ -64,6 +65,22 @@ func verbatim(text string, _ source) (string, error) { return text, nil }
 
 func text(field *string) scalar[string] {
 	return scalar[string]{field: field, parse: verbatim, types: []string{"string", "number"}}
+}
+
+// checkedBy finds a fault in text that is parsed later, while its place is still known.
+func checkedBy[T any](check func(string) (T, error)) func(string, source) (string, error) {
+	return func(text string, _ source) (_ string, err error) {
+		if text = strings.TrimSpace(text); text != "" {
+			_, err = check(text)
+		}
+		return text, err
+	}
+}
+
+func checkedText[T any](field *string, check func(string) (T, error)) value {
+	s := text(field)
+	s.parse = checkedBy(check)
+	return s
 }
 
 func boolean(field *bool) value {
@@ -150,7 +167,7 @@ type language struct {
 }
 
 func (l language) decode(n *node, _ source) error {
-	text, err := n.scalar()
+	text, err := textOf(n)
 	if err != nil {
 		return err
 	}

@@ -6,8 +6,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nsbox/nsbox/internal/document"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
+
+type node = document.Node
+
+func textNode(name, text string) *node { return &node{Kind: document.Text, Name: name, Text: text} }
 
 // A source says where text came from, which decides what some of it means.
 type source struct {
@@ -38,21 +43,21 @@ var errRepeated = errors.New("given twice")
 
 // collect matches the names in a mapping to keys.
 func collect(mapping *node, prefix string) ([]setting, error) {
-	if mapping.kind == kindNull {
+	if mapping.Kind == document.Null {
 		return nil, nil
 	}
-	if mapping.kind == kindText && strings.EqualFold(prefix, "runtime.") {
+	if mapping.Kind == document.Text && strings.EqualFold(prefix, "runtime.") {
 		return []setting{{keyIndex("runtime.language"), "runtime", mapping}}, nil
 	}
-	if err := mapping.want(kindMapping); err != nil {
-		return nil, asError(err, strings.TrimSuffix(prefix, "."), mapping.line)
+	if err := mapping.Want(document.Mapping); err != nil {
+		return nil, asError(err, strings.TrimSuffix(prefix, "."), mapping.Line)
 	}
 	var settings []setting
 	seen := map[string]bool{}
-	for _, item := range mapping.items {
-		path := prefix + item.name
+	for _, item := range mapping.Items {
+		path := prefix + item.Name
 		if seen[strings.ToLower(path)] {
-			return nil, asError(errRepeated, path, item.line)
+			return nil, asError(errRepeated, path, item.Line)
 		}
 		seen[strings.ToLower(path)] = true
 
@@ -64,9 +69,9 @@ func collect(mapping *node, prefix string) ([]setting, error) {
 				return nil, err
 			}
 			settings = append(settings, inner...)
-		case index < 0 || strings.Contains(item.name, "."):
-			return nil, asError(unknownKey(prefix, item.name), "", item.line)
-		case item.kind != kindNull:
+		case index < 0 || strings.Contains(item.Name, "."):
+			return nil, asError(unknownKey(prefix, item.Name), "", item.Line)
+		case item.Kind != document.Null:
 			settings = append(settings, setting{index, path, item})
 		}
 	}
@@ -83,7 +88,7 @@ func apply(cfg *nsbox.Config, settings []setting, src source) error {
 			return denied
 		}
 		if err != nil {
-			return &Error{Line: s.value.line, Key: s.label, Err: err}
+			return &Error{Line: s.value.Line, Key: s.label, Err: err}
 		}
 	}
 	return nil
@@ -149,20 +154,20 @@ func distance(typed, known string) int {
 // fields reads a small mapping whose keys are names, in any letter case.
 func fields(mapping *node, src source, names []string, values ...value) error {
 	seen := make([]bool, len(names))
-	for _, item := range mapping.items {
-		i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, item.name) })
+	for _, item := range mapping.Items {
+		i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, item.Name) })
 		if i < 0 {
-			nearest := slices.MinFunc(names, func(a, b string) int { return distance(item.name, a) - distance(item.name, b) })
-			return fmt.Errorf("unknown key %.80q; the nearest known key is %q", item.name, nearest)
+			nearest := slices.MinFunc(names, func(a, b string) int { return distance(item.Name, a) - distance(item.Name, b) })
+			return fmt.Errorf("unknown key %.80q; the nearest known key is %q", item.Name, nearest)
 		}
 		if seen[i] {
-			return fmt.Errorf("%s: %w", item.name, errRepeated)
+			return fmt.Errorf("%s: %w", item.Name, errRepeated)
 		}
-		if seen[i] = true; item.kind == kindNull {
+		if seen[i] = true; item.Kind == document.Null {
 			continue
 		}
 		if err := values[i].decode(item, src); err != nil {
-			return fmt.Errorf("%s: %w", item.name, err)
+			return fmt.Errorf("%s: %w", item.Name, err)
 		}
 	}
 	return nil

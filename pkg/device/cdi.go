@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io/fs"
 	"path"
@@ -11,13 +12,15 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/goccy/go-yaml/ast"
-	"github.com/goccy/go-yaml/parser"
+	"github.com/nsbox/nsbox/internal/document"
 )
 
 const (
 	nvidiaKind = "nvidia.com/gpu"
 	regenerate = "write it again with: nvidia-ctk cdi generate"
+
+	// maxSpecTokens leaves room for many cards, each with its MIG instances.
+	maxSpecTokens = 300_000
 )
 
 type cdiSpec struct {
@@ -33,112 +36,114 @@ type cdiDevice struct {
 
 type cdiEdits struct {
 	Env         []string
-	DeviceNodes []struct{ Path, HostPath string }
-	Mounts      []struct{ HostPath, ContainerPath string }
+	DeviceNodes []struct{ Path, HostPath, Permissions string }
+	Mounts      []struct{ HostPath, ContainerPath, Type string }
 	Hooks       []struct{ Args []string }
 }
 
-// cdiCards returns the cards of the last spec for NVIDIA's GPUs, or nil if
-// there is none.
+// cdiCards returns the cards in the last directory that has specs for NVIDIA's
+// GPUs, or nil if none has.
 func (h Host) cdiCards() ([]card, error) {
 	dirs := h.CDIDirs
 	if dirs == nil {
 		dirs = []string{"/etc/cdi", "/var/run/cdi"}
 	}
 	for _, dir := range slices.Backward(dirs) {
-		for _, entry := range slices.Backward(h.list(dir)) {
+		named := map[string]card{}
+		for _, entry := range h.list(dir) {
 			file := path.Join(dir, entry.Name())
 			spec, err := h.readSpec(file)
 			if err != nil {
 				return nil, fmt.Errorf("read the CDI spec %s: %w; %s", file, err, regenerate)
 			}
 			if spec.Kind == nvidiaKind {
-				return h.cardsOf(spec, file), nil
+				h.addCards(named, spec, file)
 			}
+		}
+		if len(named) > 0 {
+			return inOrder(named), nil
 		}
 	}
 	return nil, nil
 }
 
 func (h Host) readSpec(file string) (spec cdiSpec, err error) {
-	extension := strings.ToLower(path.Ext(file))
-	if !slices.Contains([]string{".json", ".yaml", ".yml"}, extension) {
+	if !slices.Contains([]string{".json", ".yaml", ".yml"}, strings.ToLower(path.Ext(file))) {
 		return spec, nil
 	}
 	data, err := fs.ReadFile(h.FS, relative(file))
-	if err != nil || !bytes.Contains(data, []byte(nvidiaKind)) { // another vendor's is not ours to judge
-		return spec, nil
+	if err != nil || !bytes.Contains(bytes.ReplaceAll(document.Plain(data), []byte(`\/`), []byte("/")), []byte(nvidiaKind)) {
+		return spec, nil // another vendor's is not ours to judge
 	}
-	data = bytes.ReplaceAll(bytes.TrimPrefix(data, []byte("\ufeff")), []byte("\r\n"), []byte("\n"))
-	if extension != ".json" {
-		if data, err = yamlToJSON(data); err != nil {
-			return spec, err
-		}
+	root, err := document.Parse(data, maxSpecTokens)
+	if err == nil {
+		data, err = json.Marshal(generic(root))
 	}
-	return spec, json.Unmarshal(data, &spec)
+	if err == nil {
+		err = json.Unmarshal(data, &spec)
+	}
+	return spec, err
 }
 
-// yamlToJSON makes every scalar a string. It walks the syntax tree itself,
-// because the library's decoder would be linked into every sandbox's init.
-func yamlToJSON(data []byte) ([]byte, error) {
-	file, err := parser.ParseBytes(data, 0)
-	if err != nil {
-		line, _, _ := strings.Cut(err.Error(), "\n")
-		return nil, fmt.Errorf("bad YAML: %s", line)
-	}
-	var convert func(ast.Node) any
-	convert = func(node ast.Node) any {
-		switch node := node.(type) {
-		case nil, *ast.NullNode:
-			return nil
-		case *ast.MappingNode:
-			mapping := map[string]any{}
-			for _, pair := range node.Values {
-				mapping[pair.Key.GetToken().Value] = convert(pair.Value)
-			}
-			return mapping
-		case *ast.SequenceNode:
-			var list []any
-			for _, item := range node.Values {
-				list = append(list, convert(item))
-			}
-			return list
+// generic makes every scalar a string.
+func generic(n *document.Node) any {
+	switch n.Kind {
+	case document.Text:
+		return n.Text
+	case document.List:
+		var list []any
+		for _, item := range n.Items {
+			list = append(list, generic(item))
 		}
-		return node.GetToken().Value
-	}
-	var value any
-	for _, document := range file.Docs {
-		if value == nil {
-			value = convert(document.Body)
+		return list
+	case document.Mapping:
+		mapping := map[string]any{}
+		for _, item := range n.Items {
+			mapping[item.Name] = generic(item)
 		}
+		return mapping
+	default:
+		return nil
 	}
-	return json.Marshal(value)
 }
 
-// cardsOf returns the devices that are named by a number, or else the one
-// named "all", as on WSL. The rest are other names for the same cards.
-func (h Host) cardsOf(spec cdiSpec, file string) (cards []card) {
+// addCards adds a spec's devices by name. Those that nvidia-ctk calls gpu0 and 0 are the same.
+func (h Host) addCards(named map[string]card, spec cdiSpec, file string) {
 	common, commonErr := h.applyEdits(spec.ContainerEdits)
 	common.Links = appendNew(h.aliases(common.Files), common.Links...)
 	common.Files = append(common.Files, h.nvidiaModules()...)
-	add := func(name string) bool {
-		i := slices.IndexFunc(spec.Devices, func(device cdiDevice) bool { return device.Name == name })
-		if i < 0 {
-			return false
+	for _, device := range spec.Devices {
+		name := strings.TrimPrefix(device.Name, "gpu")
+		if _, err := strconv.ParseUint(name, 10, 8); err != nil && name != "all" {
+			continue
 		}
-		set, err := h.applyEdits(spec.Devices[i].ContainerEdits)
+		set, err := h.applyEdits(device.ContainerEdits)
+		set.Env = slices.Concat(common.Env, set.Env) // a device's own win
 		set.add(common)
 		if err = cmp.Or(err, commonErr); err != nil {
-			err = fmt.Errorf("the CDI spec %s is out of date: %w; %s", file, err, regenerate)
+			err = fmt.Errorf("the CDI spec %s is out of date or unfit: %w; %s", file, err, regenerate)
 		}
-		cards = append(cards, card{set, err})
-		return true
+		if other := named[name].spec; other != "" && other != file {
+			err = fmt.Errorf("the CDI specs %s and %s both describe it; remove one", other, file)
+		}
+		named[name] = card{Set: set, broken: err, spec: file}
 	}
-	for number := 0; add(strconv.Itoa(number)); {
-		number++
+}
+
+// inOrder puts each card at its number. Where none has one, as on WSL, "all" is the only card.
+func inOrder(named map[string]card) (cards []card) {
+	for name, c := range named {
+		if number, err := strconv.Atoi(name); err == nil {
+			for len(cards) <= number {
+				cards = append(cards, card{unnumbered: errors.New("no CDI spec lists it")})
+			}
+			cards[number] = c
+		}
 	}
 	if cards == nil {
-		add("all")
+		all := named["all"]
+		all.unnumbered = fmt.Errorf("the CDI spec %s numbers no card; give all, or %s", all.spec, regenerate)
+		return []card{all}
 	}
 	return cards
 }
@@ -152,7 +157,11 @@ func (h Host) applyEdits(edits cdiEdits) (set Set, err error) {
 		if !h.exists(source) {
 			return set, fmt.Errorf("%s is missing", source)
 		}
-		if !strings.HasPrefix(node.Path, "/dev/dri/card") && node.Path != "/dev/nvidia-modeset" {
+		switch access := cmp.Or(node.Permissions, "rw"); {
+		case access == "none" || strings.HasPrefix(node.Path, "/dev/dri/card") || node.Path == "/dev/nvidia-modeset":
+		case !strings.Contains(access, "r") || !strings.Contains(access, "w"):
+			return set, fmt.Errorf("%s has the permissions %.10q, and nsbox can only give rw", source, access)
+		default:
 			set.Nodes = append(set.Nodes, Path{source, path.Join("/", node.Path)})
 		}
 	}
@@ -160,6 +169,7 @@ func (h Host) applyEdits(edits cdiEdits) (set Set, err error) {
 		info, err := fs.Stat(h.FS, relative(mount.HostPath))
 		switch {
 		case strings.HasSuffix(mount.HostPath, "/socket"): // of a daemon on the host, running or not
+		case !slices.Contains([]string{"", "bind", "none"}, mount.Type): // a new file system, which holds no driver
 		case err != nil:
 			return set, fmt.Errorf("%s is missing", mount.HostPath)
 		case info.Mode().IsRegular():

@@ -3,6 +3,7 @@
 package device
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,9 +12,6 @@ import (
 	"strconv"
 	"strings"
 )
-
-// ErrAbsent is wrapped by the error for a GPU that the host does not have.
-var ErrAbsent = errors.New("no such GPU")
 
 // A Path is a file of the host, and where it appears in the sandbox.
 type Path struct{ Source, Target string }
@@ -52,6 +50,12 @@ type card struct {
 
 	// broken says why the card cannot be used. It still takes its number.
 	broken error
+
+	// unnumbered says why it cannot be chosen by its number, though "all" takes it.
+	unnumbered error
+
+	// spec is the CDI spec that describes it, if any.
+	spec string
 }
 
 // A Host is a root directory in which to look for GPUs.
@@ -80,20 +84,21 @@ func (h Host) Find(selection string) (Set, error) {
 	}
 	cards = append(cards, h.renderCards()...)
 	if len(cards) == 0 {
-		return Set{}, fmt.Errorf("%w: this host has no NVIDIA card with a loaded driver, and no render node in /dev/dri", ErrAbsent)
+		return Set{}, errors.New("no such GPU: this host has no NVIDIA card with a loaded driver, and no render node in /dev/dri")
 	}
 	if numbers == nil {
 		for number := range cards {
+			cards[number].unnumbered = nil
 			numbers = append(numbers, number)
 		}
 	}
 	var set Set
 	for _, number := range numbers {
 		if number >= len(cards) {
-			return Set{}, fmt.Errorf("%w: %d; the highest number on this host is %d", ErrAbsent, number, len(cards)-1)
+			return Set{}, fmt.Errorf("no such GPU: %d; the highest number on this host is %d", number, len(cards)-1)
 		}
-		if cards[number].broken != nil {
-			return Set{}, fmt.Errorf("GPU %d: %w", number, cards[number].broken)
+		if err := cmp.Or(cards[number].unnumbered, cards[number].broken); err != nil {
+			return Set{}, fmt.Errorf("GPU %d: %w", number, err)
 		}
 		set.add(cards[number].Set)
 	}

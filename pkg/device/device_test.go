@@ -3,6 +3,7 @@ package device
 import (
 	"io/fs"
 	"maps"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/fstest"
@@ -155,7 +156,51 @@ func TestAGeneratedSpecOverridesAStaticOne(t *testing.T) {
 		"etc/cdi/nvidia.yaml":     spec,
 		"var/run/cdi/nvidia.json": `{"kind": "nvidia.com/gpu", "devices": [{"name": "all", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia1"}]}}]}`,
 	})
-	assert.Equal(t, []string{"nvidia1"}, nodesOf(t, files, "0"))
+	assert.Equal(t, []string{"nvidia1"}, nodesOf(t, files, "all"))
+}
+
+// specOf has a device for each NAME=NODE.
+func specOf(devices ...string) string {
+	text := "kind: nvidia.com/gpu\ndevices:\n"
+	for _, device := range devices {
+		name, node, _ := strings.Cut(device, "=")
+		text += "- {name: " + name + ", containerEdits: {deviceNodes: [{path: /dev/" + node + "}]}}\n"
+	}
+	return text
+}
+
+func withSpecs(specs ...string) fstest.MapFS {
+	files := map[string]string{}
+	for i, text := range specs {
+		files["etc/cdi/"+strconv.Itoa(i)+".yaml"] = text
+	}
+	return tree(nvidia, files)
+}
+
+func TestANumberIsOneCardHoweverSpecsNameIt(t *testing.T) {
+	for _, files := range []fstest.MapFS{
+		withSpecs(specOf("gpu0=nvidia0", "gpu1=nvidia1", "all=nvidia0")),
+		withSpecs(specOf("0:0=nvidia0", "1=nvidia1", "all=nvidia0")),
+		withSpecs(specOf("1=nvidia1"), specOf("0=nvidia0")),
+	} {
+		assert.Equal(t, []string{"nvidia1"}, nodesOf(t, files, "1"))
+		assert.Contains(t, nodesOf(t, files, "all"), "nvidia1")
+	}
+}
+
+func TestADevicesEditsComeLast(t *testing.T) {
+	set, err := Host{FS: withSpecs(`kind: &kind nvidia.com/gpu
+containerEdits:
+  env: [A=spec]
+  deviceNodes: [{path: /dev/nvidiactl, permissions: none}]
+  mounts: [{hostPath: tmpfs, containerPath: /scratch, type: tmpfs}]
+devices:
+- {name: all, containerEdits: &edits {env: [A=device]}}
+- {name: 0, containerEdits: *edits}
+`)}.Find("0")
+	require.NoError(t, err)
+	assert.Equal(t, []string{"A=spec", "A=device"}, set.Env)
+	assert.Empty(t, set.Nodes)
 }
 
 func TestWhatIsMissingIsNamed(t *testing.T) {
@@ -171,6 +216,10 @@ func TestWhatIsMissingIsNamed(t *testing.T) {
 	}{
 		{tree(), "all", "no such GPU: this host has no"},
 		{tree(nvidia), "0,2", "no such GPU: 2; the highest number on this host is 1"},
+		{withSpecs(specOf("GPU-7a=nvidia0", "GPU-7b=nvidia1", "all=nvidia0")), "0", "numbers no card"},
+		{withSpecs(specOf("1=nvidia1", "all=nvidia1")), "0", "GPU 0: no CDI spec lists it"},
+		{withSpecs(specOf("0=nvidia0"), specOf("0=nvidia1")), "0", "both describe it"},
+		{withSpecs(specOf("0=nvidia0, permissions: r")), "0", "can only give rw"},
 		{tree(nvidia), "0,", "bad GPU selection"},
 		{tree(nvidia), "-1", "bad GPU selection"},
 		{tree(without("dev/nvidia-uvm")), "0", "nvidia-modprobe"},

@@ -8,8 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/nsbox/nsbox/internal/document"
 )
 
 // maxInputs bounds the files that are read at every start to find a venv.
@@ -63,8 +62,6 @@ func (in *inputs) text(name string) string {
 		return ""
 	}
 	var data []byte
-	if data, in.err = fs.ReadFile(in.project, name); in.err == nil {
-		data, _, in.err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	}
-	return strings.ReplaceAll(string(data), "\r\n", "\n")
+	data, in.err = fs.ReadFile(in.project, name)
+	return string(document.Plain(data))
 }

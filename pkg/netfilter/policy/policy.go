@@ -42,16 +42,9 @@ func New(internet, local bool, allow, block []string) (*Policy, error) {
 	}
 	p := &Policy{Internet: internet, Local: local}
 	for _, text := range allow {
-		rule, err := ParseRule(text)
+		rule, err := ParseAllowed(text)
 		if err != nil {
 			return nil, err
-		}
-		if rule.isLoopback() || rule.Name == HostName && rule.LastPort == 0 {
-			service := rule.Service.String()
-			if rule.LastPort == 0 {
-				service = ":PORT" + service
-			}
-			return nil, fmt.Errorf("bad network rule %q: the sandbox's own loopback is always open; for the host's, write %s%s", text, HostName, service)
 		}
 		p.Allow.add(rule)
 	}
@@ -63,6 +56,19 @@ func New(internet, local bool, allow, block []string) (*Policy, error) {
 		p.Block.add(rule)
 	}
 	return p, nil
+}
+
+// ParseAllowed is like [ParseRule], and refuses a rule that would allow nothing.
+func ParseAllowed(text string) (Rule, error) {
+	rule, err := ParseRule(text)
+	if rule.isLoopback() || rule.Name == HostName && rule.LastPort == 0 {
+		service := rule.Service.String()
+		if rule.LastPort == 0 {
+			service = ":PORT" + service
+		}
+		return Rule{}, fmt.Errorf("bad network rule %q: the sandbox's own loopback is always open; for the host's, write %s%s", text, HostName, service)
+	}
+	return rule, err
 }
 
 func (l *List) add(rule Rule) {

@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"io"
 	"slices"
+
+	"github.com/nsbox/nsbox/internal/document"
 )
 
 // A Profile is the union of the OCI runtime specification's seccomp object and
@@ -73,7 +75,7 @@ type Target struct {
 // Parse reads a profile. An unknown key is an error, since a misspelt "args"
 // would turn a narrow rule into a wide one.
 func Parse(source []byte) (*Profile, error) {
-	decoder := json.NewDecoder(bytes.NewReader(bytes.TrimPrefix(source, []byte("\ufeff"))))
+	decoder := json.NewDecoder(bytes.NewReader(document.Plain(source)))
 	decoder.DisallowUnknownFields()
 	var p Profile
 	if err := decoder.Decode(&p); err != nil {
