@@ -131,8 +131,9 @@ func TestLimitTimeoutEndsTheWholeTree(t *testing.T) {
 }
 
 func TestLimitOutput(t *testing.T) {
-	o, result := runLimited(t, "head -c 600 /dev/zero >&2; exec yes", "--max-output", "64K")
+	o, result := runLimited(t, "head -c 600 /dev/zero >&2; yes | head -c 1M; sleep 5", "--max-output", "64K")
 	assert.Equal(t, nsbox.ReasonOutputLimit, result.Reason)
+	assert.Equal(t, "SIGKILL", result.Signal)
 	assert.Equal(t, 64<<10, len(o.stdout)+strings.Count(o.stderr, "\x00"))
 
 	assert.Len(t, runShell(t, "head -c 65536 /dev/zero", "--max-output", "64K").ok(t), 64<<10)
@@ -152,11 +153,24 @@ func TestLimitPids(t *testing.T) {
 }
 
 func TestLimitTmpAndShm(t *testing.T) {
-	for flag, dir := range map[string]string{"--tmp": "/tmp", "--shm": "/dev/shm"} {
+	for dir, flag := range map[string]string{"/tmp": "--tmp", "/dev/shm": "--shm", "/workspace": "--disk", "/home/sandbox": "--disk"} {
 		o := runShell(t, fmt.Sprintf("head -c 3M /dev/zero >%s/a && echo fits && head -c 2M /dev/zero >%[1]s/b", dir), flag, "4M")
-		assert.Equal(t, "fits\n", o.stdout, flag)
-		assert.Contains(t, o.stderr, "No space left on device", flag)
+		assert.Equal(t, "fits\n", o.stdout, dir)
+		assert.Contains(t, o.stderr, "No space left on device", dir)
 	}
+
+	const emptyFiles = "cd /tmp; seq 1500 | xargs touch"
+	runShell(t, emptyFiles, "--tmp", "1M").ok(t)
+	assert.Contains(t, runShell(t, emptyFiles, "--tmp", "64K").stderr, "No space left on device")
+}
+
+func TestLimitDefaultsAreInForce(t *testing.T) {
+	script := "cd /sys/fs/cgroup; cat memory.max pids.max"
+	if cgroupHost(t).Version() == 1 {
+		script = "cd /sys/fs/cgroup; cat memory/memory.limit_in_bytes pids/pids.max"
+	}
+	o := runShell(t, script+"; df -BM --output=size /tmp /dev/shm /workspace /home/sandbox | sed 1d")
+	assert.Equal(t, []string{"2147483648", "1024", "512M", "64M", "1024M", "1024M"}, strings.Fields(o.ok(t)))
 }
 
 func TestLimitHogsLeaveTheSandboxAnswering(t *testing.T) {
