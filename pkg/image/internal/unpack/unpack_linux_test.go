@@ -78,6 +78,11 @@ func apply(t testing.TB, layers ...func(outside string) *bytes.Buffer) (string, 
 		}
 	}
 	require.Equal(t, "victim=safe", list(t, outside))
+	for _, name := range []string{outside, outside + "/victim"} {
+		info, err := os.Stat(name)
+		require.NoError(t, err)
+		require.NotEqual(t, built, info.ModTime(), name)
+	}
 	siblings, _ := os.ReadDir(base)
 	require.Len(t, siblings, 2)
 	unpacked := list(t, base+"/root")
@@ -161,12 +166,12 @@ func TestRandomLayersStayInside(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	pick := func(from ...string) string { return from[random.IntN(len(from))] }
 	name := func() string {
-		return pick("", "a/", "b/", "a/b/", "a/../") + pick("a", "b", "victim", ".wh.a", ".wh.victim", opaqueMarker)
+		return pick("", "a/", "b/", "a/b/", "a/../") + pick("a", "b", "victim", ".wh.a", ".wh.victim", ".wh...", opaqueMarker)
 	}
 	whole := 0
 	for range 300 {
-		var words []string
-		for range 6 {
+		words := []string{pick("a", "b", "victim") + ">" + pick("OUT", "OUT/victim", "../outside/victim")}
+		for range 5 {
 			target := pick("OUT", "OUT/victim", "..", "../outside", "../../outside/victim", "/", name())
 			words = append(words, name()+pick("/", "=x", ">"+target, ">"+target, "&"+name()), pick("", "", ","))
 		}
