@@ -53,10 +53,11 @@ func TestYAMLRefusals(t *testing.T) {
 		numbered("k%d: |\n  a\n  b\n", 1001):       "more than 1000 keys",
 		numbered("&a%d k: {a: 1,\n b: 2}\n", 1001): "more than 1000 keys",
 		strings.Repeat("k", 257) + ": [a]":         "longer than 256 bytes",
-		"? k\n: [a]":                               "explicit key",
-		staircase:                                  "line 33: nested more than 32",
-		strings.Repeat("- ", 40):                   "nested more than 32",
-		strings.Repeat("- a\n", 20_000):            "more than 30000 YAML tokens",
+		"[&a " + strings.Repeat("x", 20_000) + strings.Repeat(", *a", 900) + "]": "more than 16 MiB",
+		"? k\n: [a]":                    "explicit key",
+		staircase:                       "line 33: nested more than 32",
+		strings.Repeat("- ", 40):        "nested more than 32",
+		strings.Repeat("- a\n", 20_000): "more than 30000 YAML tokens",
 	} {
 		_, err := Parse([]byte(text), 30_000)
 		assert.ErrorContains(t, err, want, "%.40q", text)

@@ -12,8 +12,11 @@ import (
 	"github.com/goccy/go-yaml/token"
 )
 
-// maxYAMLValues bounds what aliases can multiply a file into.
-const maxYAMLValues = 100_000
+// The bounds on what aliases can multiply a file into.
+const (
+	maxYAMLValues = 100_000
+	maxYAMLText   = 16 << 20
+)
 
 func parseYAML(text []byte, maxTokens int) (root *Node, err error) {
 	defer func() {
@@ -61,6 +64,7 @@ func yamlError(err error) error {
 type yamlReader struct {
 	anchors map[string]ast.Node
 	values  int
+	text    int
 }
 
 func (r *yamlReader) value(from ast.Node, depth int) (*Node, error) {
@@ -107,6 +111,9 @@ func (r *yamlReader) value(from ast.Node, depth int) (*Node, error) {
 		return n, r.mapping(n, from.Values, depth+1)
 	default:
 		return nil, &Error{Line: n.Line, Err: fmt.Errorf("YAML's %v is not supported", from.Type())}
+	}
+	if r.text += len(n.Text); r.text > maxYAMLText {
+		return nil, fmt.Errorf("aliases expand to more than %d MiB", maxYAMLText>>20)
 	}
 	return n, nil
 }

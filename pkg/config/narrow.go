@@ -161,17 +161,22 @@ func unlisted(asked []string, permitted func(string) bool) string {
 }
 
 func subset(asked, listed []string) string {
-	return unlisted(asked, func(item string) bool { return slices.Contains(listed, item) })
+	return unlisted(asked, memberOf(listed))
+}
+
+func memberOf(list []string) func(string) bool {
+	sorted := slices.Sorted(slices.Values(list))
+	return func(item string) bool {
+		_, found := slices.BinarySearch(sorted, item)
+		return found
+	}
 }
 
 func union(base, more []string) []string {
-	all := slices.Clone(base)
-	for _, item := range more {
-		if !slices.Contains(base, item) {
-			all = append(all, item)
-		}
+	if slices.Equal(base, more) {
+		return more
 	}
-	return all
+	return append(slices.Clone(base), slices.DeleteFunc(more, memberOf(base))...)
 }
 
 func clone(cfg nsbox.Config) nsbox.Config {

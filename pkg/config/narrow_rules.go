@@ -19,13 +19,18 @@ func rulesWithin(rules []string, ceiling nsbox.Network) string {
 	if err != nil {
 		return "the host's addresses cannot be listed"
 	}
+	ranges := map[netip.Prefix][]policy.Service{}
+	for _, rule := range allowed.Allow.Addresses {
+		ranges[rule.Prefix] = append(ranges[rule.Prefix], rule.Service)
+	}
 	return unlisted(rules, func(text string) bool {
 		rule, err := policy.ParseRule(text)
-		return err == nil && opens(allowed, own, rule)
+		return err == nil && opens(allowed, ranges, own, rule)
 	})
 }
 
-func opens(allowed *policy.Policy, own []netip.Addr, rule policy.Rule) bool {
+// opens takes the services of allowed's address rules in ranges.
+func opens(allowed *policy.Policy, ranges map[netip.Prefix][]policy.Service, own []netip.Addr, rule policy.Rule) bool {
 	spans := func(outer policy.Service) bool {
 		return outer.Matches(rule.Proto, rule.FirstPort) && outer.Matches(rule.Proto, rule.LastPort)
 	}
@@ -39,8 +44,10 @@ func opens(allowed *policy.Policy, own []netip.Addr, rule policy.Rule) bool {
 	inside := func(outer netip.Prefix) bool {
 		return outer.Bits() <= rule.Prefix.Bits() && outer.Contains(rule.Prefix.Addr())
 	}
-	if slices.ContainsFunc(allowed.Allow.Addresses, func(r policy.Rule) bool { return inside(r.Prefix) && spans(r.Service) }) {
-		return true
+	for bits := rule.Prefix.Bits(); bits >= 0; bits-- {
+		if slices.ContainsFunc(ranges[netip.PrefixFrom(rule.Prefix.Addr(), bits).Masked()], spans) {
+			return true
+		}
 	}
 	// An address rule opens addresses of any class, so each class that it
 	// touches has to be open already.

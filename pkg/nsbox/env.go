@@ -67,31 +67,32 @@ const (
 
 // expand is like with, for entries of [Config.Env].
 func (e environment) expand(entries []string) (environment, error) {
-	e = slices.Clone(e)
+	expanded, values := make([]string, len(entries)), map[string]string{}
 	total := 0
-	for _, entry := range entries {
+	for i, entry := range entries {
 		key, value, _ := strings.Cut(entry, "=")
 		size := len(entry)
-		entry = key + "=" + os.Expand(value, func(name string) string {
+		value = os.Expand(value, func(name string) string {
 			if name == "$" {
 				return name
 			}
+			found, ok := values[name]
+			if !ok {
+				found = e.get(name)
+				values[name] = found
+			}
 			// Stop growing once too big, so that references cannot multiply.
-			if size += len(e.get(name)); size > maxVariable {
+			if size += len(found); size > maxVariable {
 				return ""
 			}
-			return e.get(name)
+			return found
 		})
 		if total += size; size > maxVariable || total > maxEnvironment {
 			return nil, invalid("variable "+key, "the limit is 128 KiB each and 2 MiB in all; pass large values in a file")
 		}
-		if i := e.index(key); i >= 0 {
-			e[i] = entry
-		} else {
-			e = append(e, entry)
-		}
+		expanded[i], values[key] = key+"="+value, value
 	}
-	return e, nil
+	return e.with(expanded...), nil
 }
 
 // threadVariables size the pools of numerical libraries, which would otherwise

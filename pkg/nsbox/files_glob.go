@@ -11,10 +11,14 @@ import (
 type glob [][]string
 
 func compileGlob(pattern string) (glob, error) {
-	const maxLength, maxAlternatives = 4096, 256
+	const maxLength, maxAlternatives, maxBraces = 4096, 256, 32
 	fail := func(problem string) (glob, error) { return nil, invalid(fmt.Sprintf("glob %.60q", pattern), problem) }
 	if len(pattern) > maxLength {
 		return fail("it is longer than 4096 bytes")
+	}
+	// Each pair is expanded in a copy of each alternative.
+	if strings.Count(pattern, "{") > maxBraces {
+		return fail("it has more than 32 pairs of braces")
 	}
 	if pattern == "" {
 		return nil, nil

@@ -8,12 +8,20 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+func TestGlobBracesAreBounded(t *testing.T) {
+	g, err := compileGlob(strings.Repeat("{a}", 32))
+	require.NoError(t, err)
+	require.True(t, g.match(strings.Repeat("a", 32)))
+	_, err = compileGlob(strings.Repeat("{a}", 33))
+	require.ErrorContains(t, err, "32 pairs of braces")
+}
+
 func FuzzGlob(f *testing.F) {
 	f.Add("*.py", "src/a.py")
 	f.Add("[a-c]?", "b1")
 	f.Add("src/**/*.{js,ts}", "src/a/b.ts")
 	f.Add("[", "[")
-	f.Add(strings.Repeat("{a,b}", 800), "ab")
+	f.Add(strings.Repeat("{a,b}", 30), "ab")
 	f.Add(strings.Repeat("{", 2000)+strings.Repeat("}", 2000), "a")
 	f.Add(strings.Repeat("**/a/", 400)+"b", strings.Repeat("a/", 2000)+"a")
 	f.Add(strings.Repeat("*a", 2000)+"b", strings.Repeat("a", 255))

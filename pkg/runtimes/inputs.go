@@ -18,8 +18,11 @@ const maxInputs = 2000
 type inputs struct {
 	project fs.FS
 	names   []string
+	visited map[string]bool // files and directories
 	err     error
 }
+
+func newInputs(project fs.FS) *inputs { return &inputs{project: project, visited: map[string]bool{}} }
 
 func isRelative(name string) bool {
 	return name != "" && !path.IsAbs(name) && !strings.Contains(name, "://") && !strings.HasPrefix(name, "file:")
@@ -34,7 +37,7 @@ func (in *inputs) exists(name string) bool {
 // add adds a file, or all the files in a directory.
 func (in *inputs) add(name string) {
 	switch {
-	case in.err != nil:
+	case in.err != nil || in.visited[name]:
 	case name == ".":
 		in.err = errors.New("the project itself cannot go into a shared venv; install it from inside the sandbox")
 	case !fs.ValidPath(name):
@@ -46,11 +49,15 @@ func (in *inputs) add(name string) {
 				return err
 			case entry.IsDir() && slices.Contains([]string{".git", "__pycache__", "node_modules"}, entry.Name()):
 				return fs.SkipDir
+			case in.visited[name] && entry.IsDir():
+				return fs.SkipDir
+			case in.visited[name]:
 			case len(in.names) >= maxInputs:
 				return fmt.Errorf("a venv is built from at most %d of the project's files", maxInputs)
-			case !entry.IsDir() && !slices.Contains(in.names, name):
+			case !entry.IsDir():
 				in.names = append(in.names, name)
 			}
+			in.visited[name] = true
 			return nil
 		})
 	}

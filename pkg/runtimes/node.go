@@ -81,7 +81,7 @@ func installNode(packages, inputs []string) []string {
 }
 
 func nodeInputs(project fs.FS, packages []string, manifests bool) ([]string, error) {
-	in := inputs{project: project}
+	in := newInputs(project)
 	specs := slices.Clone(packages)
 	if manifests {
 		for _, name := range []string{packageJSON, "package-lock.json", "npm-shrinkwrap.json", ".npmrc"} {

@@ -127,7 +127,7 @@ func installPython(packages, inputs []string) []string {
 }
 
 func pythonInputs(project fs.FS, packages []string, manifests bool) ([]string, error) {
-	in := inputs{project: project}
+	in := newInputs(project)
 	for _, spec := range packages {
 		in.addPythonPath(spec)
 	}
@@ -139,7 +139,7 @@ func pythonInputs(project fs.FS, packages []string, manifests bool) ([]string, e
 
 // addRequirements adds a requirements file and the local files that it names.
 func (in *inputs) addRequirements(name string) {
-	if slices.Contains(in.names, name) {
+	if in.visited[name] {
 		return
 	}
 	in.add(name)

@@ -145,6 +145,22 @@ func TestPythonInputs(t *testing.T) {
 	}
 }
 
+func TestADirectoryNamedOftenIsWalkedOnce(t *testing.T) {
+	allocations := func(count int) float64 {
+		files := []string{"requirements.txt", strings.Repeat("./local\n", count)}
+		for i := range count {
+			files = append(files, "local/"+strings.Repeat("a", i+1), "")
+		}
+		tree := project(files...)
+		return testing.AllocsPerRun(1, func() {
+			names, err := lookup(t, "python").Inputs(tree, nil, true)
+			require.NoError(t, err)
+			require.Len(t, names, count+1)
+		})
+	}
+	assert.Less(t, allocations(200), 12*allocations(20))
+}
+
 func TestNodeInputs(t *testing.T) {
 	node := lookup(t, "node")
 	names, err := node.Inputs(project(

@@ -115,11 +115,11 @@ func (r *Root) step(here directory, name string, create bool) (directory, error)
 	return next, err
 }
 
-// count bounds the work that links and whiteouts can multiply.
+// count bounds the work that links can multiply.
 func (r *Root) count() error {
 	const stepsPerEntry = 16
 	if r.steps++; r.steps > stepsPerEntry*r.limits.Entries {
-		return errors.New("the image's links and whiteouts take too many steps to resolve")
+		return errors.New("the image's links take too many steps to resolve")
 	}
 	return nil
 }

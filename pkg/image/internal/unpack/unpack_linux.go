@@ -56,6 +56,9 @@ type Root struct {
 	// whiteouts must spare wherever in the layer they stand.
 	made map[dirent]bool
 
+	// swept holds the directories that have nothing left from earlier layers.
+	swept map[uint64]bool
+
 	// dropped holds the special files that were left out, to which hard links may lead.
 	dropped map[dirent]bool
 
@@ -132,7 +135,7 @@ func (r *Root) Close() error {
 
 // Apply unpacks one uncompressed layer.
 func (r *Root) Apply(ctx context.Context, layer io.Reader) error {
-	r.made = map[dirent]bool{}
+	r.made, r.swept = map[dirent]bool{}, map[uint64]bool{}
 	r.forgetLast()
 	archive := tar.NewReader(layer)
 	for ctx.Err() == nil {
@@ -307,6 +310,10 @@ func (r *Root) prune(parent directory, name string, spare bool) error {
 }
 
 func (r *Root) pruneEach(dir directory, spare bool) error {
+	if spare && r.swept[dir.inode] {
+		return nil
+	}
+	r.swept[dir.inode] = true
 	own, err := openSub(dir, ".")
 	if err != nil {
 		return err
@@ -315,10 +322,6 @@ func (r *Root) pruneEach(dir directory, spare bool) error {
 	names, err := file.Readdirnames(0)
 	file.Close()
 	for _, name := range names {
-		if err == nil && spare {
-			// What is spared can be visited again, so the visits are counted.
-			err = r.count()
-		}
 		if err == nil {
 			err = r.prune(dir, name, spare)
 		}

@@ -3,6 +3,7 @@ package unpack
 import (
 	"archive/tar"
 	"bytes"
+	"fmt"
 	"io/fs"
 	"math/rand/v2"
 	"os"
@@ -143,6 +144,21 @@ func TestTimesOutlastLaterEntries(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, built, info.ModTime(), name)
 	}
+}
+
+func TestRepeatedWhiteoutsListADirectoryOnce(t *testing.T) {
+	allocations := func(entries int) float64 {
+		var words strings.Builder
+		for i := range entries {
+			fmt.Fprintf(&words, "d/f%d=1 d/.wh..wh..opq= ", i)
+		}
+		return testing.AllocsPerRun(1, func() {
+			got, err := applyWords(t, "d/old=0 , "+words.String())
+			require.NoError(t, err)
+			require.NotContains(t, got, "old")
+		})
+	}
+	assert.Less(t, allocations(200), 12*allocations(20))
 }
 
 func TestRefusals(t *testing.T) {
