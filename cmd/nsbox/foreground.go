@@ -26,12 +26,12 @@ func newForeground(flags *pflag.FlagSet) *foreground {
 	return f
 }
 
-func (f *foreground) run(prepare func(context.Context) *nsbox.Cmd) error {
+func (f *foreground) run(config nsbox.Config, prepare func(context.Context) *nsbox.Cmd) error {
 	// Opened first: a bad path must not cost a run, nor a link that the workload plants redirect it.
 	var resultFile *os.File
 	if f.resultPath != "" {
 		var err error
-		if resultFile, err = openResult(f.resultPath); err != nil {
+		if resultFile, err = openResult(f.resultPath, config); err != nil {
 			return fmt.Errorf("--result: %w", err)
 		}
 		defer func() { _ = resultFile.Close() }()

@@ -17,7 +17,7 @@ func namesStream(path string) bool {
 
 // openResult refuses a link, which an earlier workload may have planted, except
 // for the system's own such as /dev/stdout.
-func openResult(path string) (*os.File, error) {
+func openResult(path string, config nsbox.Config) (*os.File, error) {
 	if file := inherited(path, 1); file != nil {
 		return file, nil
 	}
@@ -27,7 +27,16 @@ func openResult(path string) (*os.File, error) {
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file; remove it or name another", path)
 	}
-	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|noFollow, 0o666)
+	return config.CreateOnHost(path)
+}
+
+// configOf returns the config of a detached sandbox.
+func configOf(reference string) (nsbox.Config, error) {
+	box, err := nsbox.Fetch(reference)
+	if err != nil {
+		return nsbox.Config{}, err
+	}
+	return box.Config()
 }
 
 func writeResult(file *os.File, result *nsbox.Result) error {

@@ -37,7 +37,7 @@ Examples:
 			if cfg.StartCmd == "" && len(cfg.StartArgs) == 0 && cfg.Runtime.Language == "" && cfg.Image == "" && cfg.From == "" {
 				return errors.New("no command to run; for example: nsbox run -- python3 -c 'print(6*7)'")
 			}
-			return foreground.run(func(ctx context.Context) *nsbox.Cmd {
+			return foreground.run(cfg, func(ctx context.Context) *nsbox.Cmd {
 				cmd := nsbox.Command(ctx, cfg, "")
 				cmd.KeepChanges = true
 				return cmd

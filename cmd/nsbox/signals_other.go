@@ -10,8 +10,6 @@ import (
 
 // No sandbox starts on these systems, so there is nothing to attach to.
 
-const noFollow = 0
-
 func forwardSignals(*nsbox.Cmd, context.CancelCauseFunc) func() { return func() {} }
 func ownsTerminal() bool                                        { return false }
 func readerLeft(error) bool                                     { return false }

@@ -16,8 +16,6 @@ import (
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
-const noFollow = unix.O_NOFOLLOW | unix.O_NONBLOCK
-
 var (
 	// These end a process that does not handle them.
 	fatalSignals = []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2}

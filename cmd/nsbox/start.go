@@ -88,7 +88,14 @@ Examples:
 			if spec.Args = args[1:]; *detach {
 				return explainEnded(args[0], startJob(args[0], spec))
 			}
-			return explainEnded(args[0], foreground.run(func(ctx context.Context) *nsbox.Cmd {
+			var cfg nsbox.Config
+			if foreground.resultPath != "" {
+				var err error
+				if cfg, err = configOf(args[0]); err != nil {
+					return err
+				}
+			}
+			return explainEnded(args[0], foreground.run(cfg, func(ctx context.Context) *nsbox.Cmd {
 				cmd := nsbox.Exec(ctx, args[0], args[1], args[2:]...)
 				cmd.Env, cmd.Dir = spec.Env, spec.Dir
 				cmd.Timeout, cmd.CPUTime, cmd.MaxOutput = spec.Timeout, spec.CPUTime, spec.MaxOutput

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nsbox/nsbox/internal/hostpath"
 	"github.com/nsbox/nsbox/internal/launch"
 	"github.com/nsbox/nsbox/internal/reexec"
 	"github.com/nsbox/nsbox/internal/shortage"
@@ -107,59 +108,23 @@ func (b *blueprint) addShare(role string, op rootfs.Op) (*share, error) {
 	return added, b.hideState(added)
 }
 
-// writablePaths lists the host paths that a workload can change, under an
-// overlay by way of a commit.
-func (c Config) writablePaths() (paths []string) {
-	for _, volume := range append([]Volume{{Source: c.ProjectDir}}, c.Volumes...) {
-		if volume.Source != "" && !volume.ReadOnly {
-			paths = append(paths, volume.Source)
-		}
-	}
-	return paths
-}
-
 // checkLinks refuses a source that was given by way of a link in a writable
 // directory. An earlier workload may have put it there, to be shown any host path.
 func (s *share) checkLinks(given, writable string) error {
 	if given == s.Source || given == writable {
 		return nil
 	}
-	name := given
-	if !path.IsAbs(name) || !path.IsAbs(writable) {
-		dir, err := unix.Getwd() // unlike $PWD, it has no links
-		if err != nil {
-			return err
-		}
-		for _, relative := range []*string{&name, &writable} {
-			if !path.IsAbs(*relative) {
-				*relative = dir + "/" + *relative
-			}
+	at, err := hostpath.Resolve(given, writable)
+	if err == nil && at != s.Source { // a link has gone since it was followed
+		if writable, err = hostpath.Resolve(writable); err == nil && rootfs.Within(at, writable) {
+			err = &hostpath.LinkError{Dir: writable}
 		}
 	}
-	writable = realPath(writable)
-	refusal := invalid(s.role+" "+printable(given), "it goes through a link in "+printable(writable)+
-		", where a workload can make links; if you mean "+printable(s.Source)+", name that")
-	const maxLinks = 40
-	at, rest := "/", strings.Split(name, "/")
-	for links := 0; len(rest) > 0; {
-		next := path.Join(at, rest[0])
-		rest = rest[1:]
-		link, err := os.Readlink(next)
-		if err != nil {
-			at = next
-			continue
-		}
-		if links++; links > maxLinks || rootfs.Within(at, writable) {
-			return refusal
-		}
-		if rest = append(strings.Split(link, "/"), rest...); path.IsAbs(link) {
-			at = "/"
-		}
+	if planted, ok := errors.AsType[*hostpath.LinkError](err); ok {
+		planted.Dir = printable(planted.Dir)
+		return invalid(s.role+" "+printable(given), planted.Error()+"; if you mean "+printable(s.Source)+", name that")
 	}
-	if at != s.Source && rootfs.Within(at, writable) { // the link has gone since it was followed
-		return refusal
-	}
-	return nil
+	return err
 }
 
 func checkTarget(what, target string) error {

@@ -188,6 +188,27 @@ func TestRunResultCannotBeForged(t *testing.T) {
 	assert.Equal(t, "intact", readText(t, victim))
 }
 
+func TestRunResultFollowsNoPlantedParent(t *testing.T) {
+	workspace, outside := t.TempDir(), t.TempDir()
+	victim := writeText(t, filepath.Join(outside, "result.json"), "intact")
+	id := detach(t, "-w", workspace)
+	defer func() { cli(t, "rm", "-f", id).ok(t) }()
+	execScript(t, id, "mkdir plain; ln -s "+outside+" out").ok(t)
+	own := filepath.Join(t.TempDir(), "own")
+	require.NoError(t, os.Symlink(workspace, own))
+
+	for _, path := range []string{workspace + "/out/result.json", own + "/plain/../out/result.json"} {
+		runShell(t, "true", "-w", own, "--result", path).refused(t, "--result", "where a workload can make links")
+		runShell(t, "true", "--rw", workspace+":/data", "--result", path).refused(t, "where a workload can make links")
+		cli(t, "exec", "--result", path, id, "true").refused(t, "where a workload can make links")
+	}
+	assert.Equal(t, "intact", readText(t, victim))
+
+	cli(t, "exec", "--result", own+"/plain/result.json", id, "true").ok(t)
+	runShell(t, "true", "--ro", workspace, "--result", workspace+"/out/result.json").ok(t)
+	assert.Contains(t, readText(t, victim), "exited")
+}
+
 func TestHelpVersionAndCompletion(t *testing.T) {
 	assert.Contains(t, cli(t, "--help").ok(t), "Examples:")
 	assert.Contains(t, cli(t, "run", "--help").ok(t), "--memory")
