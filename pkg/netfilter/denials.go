@@ -115,6 +115,8 @@ func (p *Plan) Hint(d Denial) string {
 		return blocked + ", which is on the block list"
 	case rule.Name == "" && policy.Host{}.Classify(dest.Addr) == policy.Unreachable:
 		return blocked
+	case d.Kind == KindDNS && policy.IsLocalName(rule.Name, p.search):
+		return blocked + "; allow it with --allow " + target + ", and its address too if that is private"
 	}
 	return blocked + "; allow it with --allow " + target
 }

@@ -48,4 +48,5 @@ func TestHint(t *testing.T) {
 	} {
 		assert.Equal(t, want, plan.Hint(Denial{Target: target}))
 	}
+	assert.Equal(t, "blocked db.corp; allow it with --allow db.corp, and its address too if that is private", plan.Hint(Denial{Kind: KindDNS, Target: "db.corp"}))
 }

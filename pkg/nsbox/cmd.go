@@ -242,6 +242,7 @@ func (c *Cmd) Wait() error {
 	c.waited = true
 	result, streamErr := c.process.wait()
 	cancelled := !c.stopCancel()
+	c.narrowHints(result.Denied)
 	c.Result = result
 	var keepErr error
 	if c.keeps() {

@@ -200,6 +200,12 @@ func TestNetworkDenials(t *testing.T) {
 
 		unresolved, _ := run("other.example.org", script)
 		assert.Contains(t, unresolved.stderr, "blocked api.example.org; allow it with --allow api.example.org\n")
+
+		const connect = `exec 2>/dev/null; to=api.example.org:443; true </dev/tcp/${to/://}`
+		unresolved, _ = run("other.example.org", connect)
+		assert.Equal(t, "nsbox: blocked api.example.org; allow it with --allow api.example.org:443\n", unresolved.stderr)
+		followed, _ := run("api.example.org:443", connect)
+		followed.ok(t)
 	})
 	assert.Contains(t, runShell(t, "getent hosts api.example.org").stderr, "the sandbox has no network; allow a host with --allow")
 	assert.Equal(t, outcome{code: 1}, runShell(t, "getent ahosts localhost $(hostname) >/dev/null; false"), "it did not try")

@@ -154,7 +154,7 @@ func (p *Policy) BlocksName(name string) bool {
 func (p *Policy) Resolves(name string, search []string) bool {
 	blocked := p.Block.ForNames(name)
 	open := func(s Service) bool { return !slices.ContainsFunc(blocked, s.within) }
-	if p.Internet || p.Local && isLocalName(name, search) {
+	if p.Internet || p.Local && IsLocalName(name, search) {
 		return open(Service{})
 	}
 	return slices.ContainsFunc(p.Allow.AnyPublic, open) || slices.ContainsFunc(p.Allow.ForNames(name), open)
@@ -164,7 +164,8 @@ func (s Service) within(outer Service) bool {
 	return outer.Matches(s.Proto, s.FirstPort) && outer.Matches(s.Proto, s.LastPort)
 }
 
-func isLocalName(name string, search []string) bool {
+// IsLocalName reports whether the normal name is of a kind that local networks use.
+func IsLocalName(name string, search []string) bool {
 	under := func(domain string) bool { return strings.HasSuffix(name, "."+domain) }
 	return !strings.Contains(name, ".") || slices.ContainsFunc(search, under) ||
 		slices.ContainsFunc([]string{"local", "localdomain", "lan", "internal", "home", "home.arpa", "corp"}, under)
