@@ -89,6 +89,8 @@ func (n *Network) publish(ns Namespace) error {
 	return nil
 }
 
+var maxFlows = uplink.ShareOfFlows
+
 func (n *Network) connect(ns Namespace, pid int) error {
 	program, err := firewall.Compile(n.plan.policy)
 	if err != nil {
@@ -116,7 +118,11 @@ func (n *Network) connect(ns Namespace, pid int) error {
 		for _, a := range addrs {
 			own = append(own, a.Addr)
 		}
-		rules = program.Encode(survey.Host, own)
+		flows := 0
+		if n.veth != nil {
+			flows = maxFlows()
+		}
+		rules = program.Encode(survey.Host, own, flows)
 	}
 	asking.Wait()
 	defer sockets.closeRest()

@@ -38,13 +38,14 @@ type Ruleset struct {
 }
 
 // Encode fits the program to a host and to a sandbox with the given addresses.
-// The program serves no other afterwards.
-func (p *Program) Encode(host policy.Host, addrs []netip.Addr) *Ruleset {
+// It may have maxFlows through a veth, or has no veth if that is 0. The program
+// serves no other afterwards.
+func (p *Program) Encode(host policy.Host, addrs []netip.Addr, maxFlows int) *Ruleset {
 	for _, prefix := range host.Own {
 		p.shapes.declare(entry{role: hostsOwn, prefix: prefix})
 	}
 	own := p.hostKeys(host.Own)
-	c := compiler{Program: p, host: host, own: addrs}
+	c := compiler{Program: p, host: host, own: addrs, maxFlows: maxFlows}
 	c.AddTable()
 	c.AddSet(fixedSet, len(key{}), max(len(p.keys), 1))
 	c.AddElements(fixedSet, p.keys)

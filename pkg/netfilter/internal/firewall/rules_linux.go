@@ -45,6 +45,8 @@ type compiler struct {
 	*Program
 	host policy.Host
 	own  []netip.Addr
+
+	maxFlows int
 }
 
 func accept() kernel.Exprs { return kernel.Verdict(expr.VerdictAccept) }
@@ -103,12 +105,13 @@ func (c *compiler) chains() {
 		c.AddRule("inside", to(single(addr)), accept())
 	}
 
+	c.countFlows()
 	c.outward()
 	c.steer()
 
 	c.AddChain("input", &kernel.Hook{Type: "filter", Number: unix.NF_INET_LOCAL_IN, Policy: expr.VerdictDrop})
 	c.AddRule("input", kernel.Meta32(expr.MetaKeyIIF, kernel.LoopbackIndex), accept())
-	c.AddRule("input", kernel.Established(), accept())
+	c.AddRule("input", kernel.Established(), c.pass())
 	c.AddRule("input", refuse())
 
 	c.output()
@@ -121,7 +124,7 @@ func (c *compiler) output() {
 	for _, inside := range []netip.Prefix{loopbackRange(netip.IPv4Unspecified()), policy.ServiceRange()} {
 		c.AddRule("output", to(inside), kernel.Not(kernel.Meta32(expr.MetaKeyOIF, kernel.LoopbackIndex)), drop())
 	}
-	c.AddRule("output", kernel.Established(), accept())
+	c.AddRule("output", kernel.Established(), c.pass())
 	// IP_FREEBIND needs no privilege. Any answer to a forged source, even a
 	// refusal, would leave as a reply.
 	for _, addr := range c.own {
@@ -176,11 +179,11 @@ func (c *compiler) judge(v view) kernel.Exprs {
 		c.lookUp(chain, v, blockedIfPublic, deny())
 		c.AddRule(v.chain, jump(chain))
 	}
-	c.lookUp(v.chain, v, allowed, accept())
-	verdict := map[bool]kernel.Exprs{true: accept(), false: deny()}
+	c.lookUp(v.chain, v, allowed, c.pass())
+	verdict := map[bool]kernel.Exprs{true: c.pass(), false: deny()}
 	c.unlessPublic(v.chain, v, verdict[c.policy.Local], deny())
-	c.lookUp(v.chain, v, allowedIfPublic, accept())
-	c.lookUp(v.chain, v, allowedByName, accept())
+	c.lookUp(v.chain, v, allowedIfPublic, c.pass())
+	c.lookUp(v.chain, v, allowedByName, c.pass())
 	c.AddRule(v.chain, verdict[c.policy.Internet])
 	return kernel.Goto(v.chain)
 }

@@ -77,7 +77,7 @@ func (b *Batch) AddRule(chain string, parts ...Exprs) {
 	list := nested(unix.NFTA_RULE_EXPRESSIONS)
 	for _, part := range parts {
 		for _, e := range part {
-			data, err := expr.Marshal(unix.NFPROTO_INET, e)
+			data, err := marshal(e)
 			b.err = errors.Join(b.err, err)
 			list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, data)
 		}
@@ -87,10 +87,12 @@ func (b *Batch) AddRule(chain string, parts ...Exprs) {
 
 // AddSet adds a hash set of opaque keys, whose size is a multiple of four.
 // With a capacity of zero it grows, which is slow for many keys at once.
-func (b *Batch) AddSet(name string, keySize, capacity int) {
-	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE,
+func (b *Batch) AddSet(name string, keySize, capacity int) { b.addSet(name, keySize, capacity) }
+
+func (b *Batch) addSet(name string, keySize, capacity int, attrs ...nl.NetlinkRequestData) {
+	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, append(attrs,
 		text(unix.NFTA_SET_NAME, name), number(unix.NFTA_SET_KEY_LEN, uint32(keySize)), number(unix.NFTA_SET_ID, uint32(len(b.messages))),
-		nested(unix.NFTA_SET_DESC, number(unix.NFTA_SET_DESC_SIZE, uint32(capacity))))
+		nested(unix.NFTA_SET_DESC, number(unix.NFTA_SET_DESC_SIZE, uint32(capacity))))...)
 }
 
 // AddElements adds keys to a set.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,14 @@ func setting(name string) (bool, error) {
 func enabled(name string) bool {
 	on, _ := setting(name)
 	return on
+}
+
+// ShareOfFlows returns how much of the host's connection-tracking table one sandbox may fill.
+func ShareOfFlows() int {
+	const share, smallest = 4, 4096 // the kernel's default on a host with little memory
+	value, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_max")
+	size, _ := strconv.Atoi(strings.TrimSpace(string(value)))
+	return max(size, smallest) / share
 }
 
 func forwardingOf(link string) string { return "ipv4/conf/" + link + "/forwarding" }
