@@ -39,6 +39,7 @@ var diffCommand = command{
 			if err != nil {
 				return err
 			}
+			warnOfTrouble(box)
 			if *asPatch {
 				return printPatch(box)
 			}
@@ -52,6 +53,13 @@ var diffCommand = command{
 			return printChanges(changes)
 		}
 	},
+}
+
+// warnOfTrouble keeps a restarted sandbox whose earlier writes are lost from passing for one that made none.
+func warnOfTrouble(box *nsbox.Detached) {
+	if status := box.Recorded(); status.Error != "" && status.Restarts > 0 {
+		warn("%s", status.Error)
+	}
 }
 
 func printChanges(changes []overlay.Change) error {
@@ -108,6 +116,7 @@ nothing is applied. After an interruption, run it again.`,
 			}
 			ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 			defer stop()
+			warnOfTrouble(box)
 			report, err := box.Commit(ctx, options)
 			if _, ok := errors.AsType[*overlay.ConflictError](err); ok {
 				return fmt.Errorf("nothing was applied; %w; --force overwrites that", err)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nsbox/nsbox/internal/record"
 	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/snapshot"
 )
 
 // Restore puts the records in order after a crash or a reboot. It leaves what
@@ -93,6 +94,7 @@ func (d *Detached) restart(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	unsaved := config.Overlay && d.keep().has(layoutFile) && !d.keep().has(string(snapshot.Workspace))
 	if err := d.clearKeep(ctx, config); err != nil {
 		return err
 	}
@@ -107,6 +109,9 @@ func (d *Detached) restart(ctx context.Context) error {
 	r := &d.known
 	r.State, r.Restarts, r.Result, r.Ended, r.EndedBy, r.Error = StateStarting, r.Restarts+1, nil, time.Time{}, "", ""
 	r.Supervisor, r.Init = record.Process{}, record.Process{}
+	if unsaved {
+		r.Error = "the writes to its workspace before the last restart were not saved, and are lost"
+	}
 	if err := d.store(r); err != nil {
 		return err
 	}

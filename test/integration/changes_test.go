@@ -101,12 +101,27 @@ func TestOverlayCommitFinishesAfterAKill(t *testing.T) {
 func TestOverlayLossIsReported(t *testing.T) {
 	freshStores(t)
 	dir := newProject(t, "true")
-	id := startWithFiles(t, "-w", dir, "--overlay")
+	id := startWithFiles(t, "-w", dir, "--overlay", "--auto-start")
 	detached, err := nsbox.Fetch(id)
 	require.NoError(t, err)
 	require.NoError(t, syscall.Kill(detached.Recorded().Pid, syscall.SIGKILL))
 	cli(t, "wait", id)
-	cli(t, "commit", id).refused(t, "were not saved")
+	for _, args := range [][]string{{"diff", id}, {"diff", "-p", id}, {"commit", id}, {"snapshot", id, "kept"}} {
+		cli(t, args...).refused(t, "were not saved")
+	}
+	assert.Contains(t, cli(t, "restore").ok(t), "started")
+	for _, command := range []string{"diff", "commit"} {
+		assert.Contains(t, cli(t, command, id).stderr, "before the last restart were not saved")
+	}
+	cli(t, "rm", "-f", id).ok(t)
+
+	marker := uniqueSleep()
+	run := cliCommand(t, "run", "--name", "killed", "-w", dir, "--overlay", "sh", "-c", "touch f; sleep "+marker)
+	require.NoError(t, run.Start())
+	eventually(t, "the write", func() bool { return processesWith(marker) == 1 })
+	require.NoError(t, run.Process.Kill())
+	require.Error(t, run.Wait())
+	cli(t, "diff", "killed").refused(t, "not found")
 
 	t.Setenv("NSBOX_STATE_DIR", writeText(t, filepath.Join(t.TempDir(), "file"), ""))
 	runShell(t, "touch f; exit 3", "-w", dir, "--overlay").refused(t, "the changes are lost")
