@@ -65,7 +65,9 @@ func ensureVenv(ctx context.Context, config Config, language *runtimes.Language,
 	for _, file := range r.files {
 		parts = append(parts, file.Path, file.Data)
 	}
-	return venv.Ensure(ctx, root, r.name, venv.Digest(parts...), func(dir string) error { return r.build(ctx, dir) })
+	return venv.Ensure(ctx, root, r.name, venv.Digest(parts...), func(dir string) error {
+		return treestore.Fill(ctx, dir, func(ctx context.Context) error { return r.build(ctx, dir) })
+	})
 }
 
 // readInputs reads each file once, so that the digest and the build agree.

@@ -138,7 +138,7 @@ func Create(ctx context.Context, name string, src Source) (Info, error) {
 	}
 	defer s.Collect() //nolint:errcheck // The next one tries again.
 	defer tree.Close()
-	if err := fill(ctx, tree, src); err != nil {
+	if err := treestore.Fill(ctx, tree.Path(), func(ctx context.Context) error { return fill(ctx, tree, src) }); err != nil {
 		return Info{}, fmt.Errorf("snapshot %s: %w", name, err)
 	}
 	if err := tree.Name(name); errors.Is(err, fs.ErrExist) {

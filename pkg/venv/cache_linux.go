@@ -25,6 +25,9 @@ const (
 	maxEntries = 16
 	maxAge     = 30 * 24 * time.Hour
 
+	// maxSize bounds the files of an entry together.
+	maxSize = 32 << 30
+
 	partial = ".partial-"
 )
 
@@ -88,14 +91,20 @@ func publish(dir string) error {
 		return err
 	}
 	defer root.Close()
+	room := int64(maxSize)
 	return fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
 		}
 		info, err := entry.Info()
-		switch {
-		case err != nil || info.Mode()&fs.ModeSymlink != 0:
+		if err != nil {
 			return err
+		}
+		switch room -= info.Size(); {
+		case room < 0:
+			return fmt.Errorf("the venv holds more than %d GiB", maxSize>>30)
+		case info.Mode()&fs.ModeSymlink != 0:
+			return nil
 		case !info.IsDir() && !info.Mode().IsRegular(): // a FIFO would join the sandboxes that share it
 			return root.Remove(name)
 		case info.IsDir() || info.Mode()&0o100 != 0:

@@ -41,6 +41,16 @@ func TestConcurrentCallersBuildOnce(t *testing.T) {
 	assert.EqualValues(t, 1, builds.Load())
 }
 
+func TestEntryHasABoundedSize(t *testing.T) {
+	root := t.TempDir()
+	ensure := func(size int64) error {
+		_, err := venv.Ensure(t.Context(), root, "a", "1", func(dir string) error { return errors.Join(fill(dir), os.Truncate(dir+"/done", size)) })
+		return err
+	}
+	require.ErrorContains(t, ensure(33<<30), "more than 32 GiB")
+	require.NoError(t, ensure(31<<30))
+}
+
 func TestEntryIsReadableAndPlain(t *testing.T) {
 	outside := filepath.Join(t.TempDir(), "done")
 	require.NoError(t, fill(filepath.Dir(outside)))

@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nsbox/nsbox/internal/treestore"
 	"github.com/nsbox/nsbox/pkg/nsbox"
 )
 
@@ -179,6 +181,35 @@ func TestFaultFullDiskKeepsTheStoresWhole(t *testing.T) {
 		assert.Zero(t, storedTrees(t, "images"))
 		return stored
 	})
+}
+
+func TestStoresLeaveAReserveOnTheDisk(t *testing.T) {
+	disk := onSmallDisk(t)
+	if disk == nil {
+		return
+	}
+	id := detach(t)
+	defer func() { cli(t, "rm", "-f", id).ok(t) }()
+	execScript(t, id, "seq 50000 >data").ok(t)
+	archive := t.TempDir() + "/image.tar"
+	require.NoError(t, tarball.WriteToFile(archive, name.MustParseReference("small:latest"), smallImage(t, v1.Config{})))
+
+	const reserve = 24 << 20 / 20
+	free := disk.leave((reserve+64<<10)/os.Getpagesize(), false)
+	cli(t, "snapshot", id, "new").refused(t, "nsbox keeps 1.2M free")
+	cli(t, "image", "import", "-q", archive).refused(t, "nsbox keeps")
+	require.NoError(t, os.WriteFile(disk.dir+"/other", make([]byte, reserve/2), 0o600), "others can use the reserve")
+	cli(t, "run", "--runtime", "python", "--package", "any", "--", "-c", "").refused(t, "nsbox keeps")
+	free()
+	cli(t, "snapshot", id, "new").ok(t)
+
+	// What grows without end is stopped while it runs.
+	err := treestore.Fill(t.Context(), disk.dir, func(ctx context.Context) error {
+		defer disk.leave(8, false)()
+		<-ctx.Done()
+		return ctx.Err()
+	})
+	assert.ErrorIs(t, err, syscall.ENOSPC)
 }
 
 func TestFaultFullDiskAtTheEndOfAJob(t *testing.T) {

@@ -20,6 +20,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/nsbox/nsbox/internal/treestore"
 	"github.com/nsbox/nsbox/pkg/image"
 	"github.com/nsbox/nsbox/pkg/image/internal/unpack"
 )
@@ -101,11 +102,17 @@ func add(ctx context.Context, reference string, src source, options Options) (im
 		}
 		defer root.Close()
 		u := unpacker{root: root, options: options, progress: progress, budget: options.maxSize()}
-		for i, diffID := range file.RootFS.DiffIDs {
-			u.progress.Layer = i + 1
-			if err := u.layer(ctx, src, i, diffID); err != nil {
-				return 0, fmt.Errorf("layer %d of %d: %w", i+1, len(src.layers), err)
+		err = treestore.Fill(ctx, dir, func(ctx context.Context) error {
+			for i, diffID := range file.RootFS.DiffIDs {
+				u.progress.Layer = i + 1
+				if err := u.layer(ctx, src, i, diffID); err != nil {
+					return fmt.Errorf("layer %d of %d: %w", i+1, len(src.layers), err)
+				}
 			}
+			return nil
+		})
+		if err != nil {
+			return 0, err
 		}
 		return root.Size(), root.Finish()
 	})
@@ -136,7 +143,7 @@ func (u *unpacker) layer(ctx context.Context, src source, index int, diffID v1.H
 
 	// Decompressing and writing files each keep a core busy.
 	plain := newReadAhead(func(out io.Writer) error {
-		return decompress(io.MultiWriter(plainSum, out), stored, &u.budget)
+		return decompress(io.MultiWriter(plainSum, out, writerFunc(func(data []byte) (int, error) { return len(data), ctx.Err() })), stored, &u.budget)
 	})
 	err = u.root.Apply(ctx, plain)
 	if err == nil {

@@ -19,6 +19,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"golang.org/x/sys/unix"
 
+	"github.com/nsbox/nsbox/internal/treestore"
 	"github.com/nsbox/nsbox/pkg/image"
 )
 
@@ -74,11 +75,13 @@ func ImportArchive(ctx context.Context, archive io.Reader, reference string, opt
 	}
 	defer spool.Close()
 	budget := options.maxSize()
-	write := func(data []byte) (int, error) {
-		n, err := spool.Write(data)
-		return n, cmp.Or(err, ctx.Err())
-	}
-	if err := decompress(writerFunc(write), archive, &budget); err != nil {
+	err = treestore.Fill(ctx, dir, func(ctx context.Context) error {
+		return decompress(writerFunc(func(data []byte) (int, error) {
+			n, err := spool.Write(data)
+			return n, cmp.Or(err, ctx.Err())
+		}), archive, &budget)
+	})
+	if err != nil {
 		return nil, err
 	}
 	return importTar(ctx, spool, reference, options)
