@@ -77,6 +77,9 @@ func (h Host) readSpec(file string) (spec cdiSpec, err error) {
 	}
 	root, err := document.Parse(data, maxSpecTokens)
 	if err == nil {
+		err = root.Want(document.Mapping)
+	}
+	if err == nil {
 		data, err = json.Marshal(generic(root))
 	}
 	if err == nil {
@@ -154,6 +157,9 @@ func (h Host) applyEdits(edits cdiEdits) (set Set, err error) {
 	set.Env = edits.Env
 	for _, node := range edits.DeviceNodes {
 		source := cmp.Or(node.HostPath, node.Path)
+		if node.Path == "" {
+			return set, errors.New("a device node has no path")
+		}
 		if !h.exists(source) {
 			return set, fmt.Errorf("%s is missing", source)
 		}
@@ -168,6 +174,8 @@ func (h Host) applyEdits(edits cdiEdits) (set Set, err error) {
 	for _, mount := range edits.Mounts {
 		info, err := fs.Stat(h.FS, relative(mount.HostPath))
 		switch {
+		case mount.HostPath == "" || mount.ContainerPath == "":
+			return set, errors.New("a mount lacks its hostPath or containerPath")
 		case strings.HasSuffix(mount.HostPath, "/socket"): // of a daemon on the host, running or not
 		case !slices.Contains([]string{"", "bind", "none"}, mount.Type): // a new file system, which holds no driver
 		case err != nil:

@@ -220,6 +220,8 @@ func TestWhatIsMissingIsNamed(t *testing.T) {
 		{withSpecs(specOf("1=nvidia1", "all=nvidia1")), "0", "GPU 0: no CDI spec lists it"},
 		{withSpecs(specOf("0=nvidia0"), specOf("0=nvidia1")), "0", "both describe it"},
 		{withSpecs(specOf("0=nvidia0, permissions: r")), "0", "can only give rw"},
+		{withSpecs(specOf("0=nvidia0") + "containerEdits: {mounts: [{hostPath: /usr/bin/nvidia-smi}]}"), "0", "lacks its hostPath or containerPath"},
+		{withSpecs(specOf("0=nvidia0") + "containerEdits: {deviceNodes: [{hostPath: /dev/nvidia1}]}"), "0", "has no path"},
 		{tree(nvidia), "0,", "bad GPU selection"},
 		{tree(nvidia), "-1", "bad GPU selection"},
 		{tree(without("dev/nvidia-uvm")), "0", "nvidia-modprobe"},

@@ -68,7 +68,7 @@ func TestRepeatedArgumentListsAlternatives(t *testing.T) {
 func TestPodmansErrnoNames(t *testing.T) {
 	checkVerdicts(t, mustCompile(t, `{"defaultAction": "SCMP_ACT_ERRNO", "defaultErrno": "ENOSYS", "listenerPath": "/unused", "syscalls": [
 		{"name": "dup", "action": "SCMP_ACT_ERRNO", "errno": "EPERM", "errnoRet": 38},
-		{"name": "read", "action": "SCMP_ACT_ERRNO", "errno": "1"},
+		{"name": " READ ", "action": "SCMP_ACT_ERRNO", "errno": "1"},
 		{"name": "write", "action": "SCMP_ACT_ERRNO", "errno": "EOPNOTSUPP"}]}`),
 		expect("default", enosys, unix.SYS_UNAME), expect("name", eperm, unix.SYS_DUP), expect("number", eperm, unix.SYS_READ),
 		expect("synonym", unix.SECCOMP_RET_ERRNO|uint32(unix.EOPNOTSUPP), unix.SYS_WRITE))
@@ -97,6 +97,9 @@ func TestBadProfilesNameTheCause(t *testing.T) {
 		"not a Docker or OCI profile": "defaultAction: yes",
 		"defaultAction is missing":    "{}",
 		"text follows":                allowAllBut("") + "}",
+		"it is empty":                 "",
+		"line 2: invalid JSON":        "{\n// a note\n}",
+		"not the name of one call":    allowAllBut(`{"name": "read, write", "action": "SCMP_ACT_LOG"}`),
 		"names no call":               allowAllBut(`{"names": [], "action": "SCMP_ACT_KILL"}`),
 		"returns no errno":            allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ALLOW", "errnoRet": 1}`),
 		`unknown errno "ENOPE"`:       allowAllBut(`{"name": "dup", "action": "SCMP_ACT_ERRNO", "errno": "ENOPE"}`),

@@ -95,6 +95,10 @@ func (r *Rule) collect(verdicts map[libseccomp.ScmpSyscall][]verdict, target Tar
 		return err
 	}
 	for _, name := range names {
+		name = strings.ToLower(strings.TrimSpace(name))
+		if name == "" || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789_") != "" {
+			return fmt.Errorf("%.80q is not the name of one call", name)
+		}
 		call, err := libseccomp.GetSyscallFromName(name)
 		if err != nil {
 			// Profiles name calls newer than the library. Leaving one to the

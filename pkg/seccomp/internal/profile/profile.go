@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 
 	"github.com/nsbox/nsbox/internal/document"
@@ -75,16 +74,19 @@ type Target struct {
 // Parse reads a profile. An unknown key is an error, since a misspelt "args"
 // would turn a narrow rule into a wide one.
 func Parse(source []byte) (*Profile, error) {
+	switch root, err := document.ParseJSON(source); { // which names the line
+	case err != nil:
+		return nil, fmt.Errorf("not a Docker or OCI profile: %w", err)
+	case root.Kind == document.Null:
+		return nil, errors.New("it is empty")
+	}
 	decoder := json.NewDecoder(bytes.NewReader(document.Plain(source)))
 	decoder.DisallowUnknownFields()
 	var p Profile
 	if err := decoder.Decode(&p); err != nil {
 		return nil, fmt.Errorf("not a Docker or OCI profile: %w", err)
 	}
-	switch _, err := decoder.Token(); {
-	case !errors.Is(err, io.EOF):
-		return nil, errors.New("text follows the profile's closing brace")
-	case p.DefaultAction == "":
+	if p.DefaultAction == "" {
 		return nil, errors.New("defaultAction is missing")
 	}
 	return &p, nil
