@@ -24,7 +24,7 @@ import (
 const checkout = "../.."
 
 var (
-	fencedBlock = regexp.MustCompile("(?m)((?:^<!--.*-->\n)*)^ *```(\\w*)\n((?s:.*?))^ *```$")
+	fencedBlock = regexp.MustCompile("(?m)((?:^ *<!--.*-->\n)*)^ *```(\\w*)\n((?s:.*?))^ *```$")
 	steering    = regexp.MustCompile(`<!-- ([a-z ]+): (.*) -->`)
 	codeSpan    = regexp.MustCompile("`([^`\n]+)`")
 	link        = regexp.MustCompile(`\]\(([^):#]*)(#[^)]*)?\)`)
