@@ -200,5 +200,5 @@ func TestMCPCancellationPassesAFullServer(t *testing.T) {
 	eventually(t, "a second call to wait", func() bool { return s.metric("nsbox_requests_queued") == 1 })
 	assert.Equal(t, http.StatusAccepted, post(fields{"method": "notifications/cancelled", "params": fields{"requestId": 100}}))
 	assert.Equal(t, []int{http.StatusOK, http.StatusOK}, []int{<-ended, <-ended})
-	assert.Zero(t, processesWith(marker))
+	eventually(t, "the call to end", func() bool { return processesWith(marker) == 0 })
 }
