@@ -48,16 +48,6 @@ func request(to *socket, m reexec.Message, replyTo *int) (*socket, error) {
 	return reply, nil
 }
 
-// Sockets makes sockets inside the sandbox's network namespace, with init's
-// capabilities there. Each kind is a domain, a type and a protocol.
-func (c *Client) Sockets(kinds ...[3]int) ([]int, error) {
-	call := reexec.Call{Op: reexec.Sockets}
-	for _, kind := range kinds {
-		call.Numbers = append(call.Numbers, int64(kind[0]), int64(kind[1]), int64(kind[2]))
-	}
-	return c.Call(context.Background(), call)
-}
-
 // A Session follows one command.
 type Session struct{ socket *socket }
 

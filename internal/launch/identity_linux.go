@@ -168,11 +168,11 @@ func (m *Mapper) Close() {
 // other id maps to itself, or its files could be neither changed nor deleted.
 func swappingNamespace(a, b Identity) (int, error) {
 	// The child exits at once, and until it is reaped its namespace can be set up.
-	child := spawn.New(unix.CLONE_NEWUSER)
+	child := spawn.New(unix.CLONE_NEWUSER, 1)
 	if failure := child.Start(); failure != nil {
 		return -1, &Error{Step: StepNamespaces, Err: failure.Errno}
 	}
-	defer reap(child.Pid())
+	defer child.Reap()
 	uids, gids, err := ownIDs()
 	if err != nil {
 		return -1, err

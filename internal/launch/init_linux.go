@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,9 +20,8 @@ import (
 const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWPID | unix.CLONE_NEWNS |
 	unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 
-// initEnv is all of init's environment. With a processor for each thread that
-// blocks, none waits for the scheduler to take one back.
-var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=4", "GOTRACEBACK=none"}
+// initEnv is all of init's environment.
+var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=1", "GOTRACEBACK=none"}
 
 // An Init is a sandbox's first process, as its owner holds it.
 type Init struct {
@@ -30,6 +30,8 @@ type Init struct {
 
 	lifeline *socket
 	pidfd    *os.File
+
+	loopbackUp atomic.Bool
 
 	watching sync.Once
 	done     chan struct{}
@@ -71,16 +73,23 @@ func Start(cgroupDir int) (_ *Init, err error) {
 	return p, nil
 }
 
-const stepExecute = "start init from"
+const (
+	stepProc    = "mount"
+	stepExecute = "start init from"
+)
 
 // clone runs path, or if that is empty the last of files.
 func (p *Init) clone(cgroupDir int, files []int, path string) error {
-	child := spawn.New(namespaces | unix.CLONE_PIDFD)
+	const usualSteps = 32
+	child := spawn.New(namespaces|unix.CLONE_PIDFD, usualSteps)
 	if cgroupDir >= 0 {
 		child.IntoCgroup(cgroupDir)
 	}
 	child.Call("create a session for", unix.SYS_SETSID)
 	child.Files(files)
+	// Only a process of the pid namespace can make its procfs, and the stage is none.
+	proc := child.String("proc")
+	child.Call(stepProc, unix.SYS_MOUNT, proc, child.String("/proc"), proc, unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC)
 	// Finding no cgroup, the Go runtime does not go on to parse every mount.
 	child.Try(unix.SYS_MOUNT, child.String("/dev/null"), child.String("/proc/self/cgroup"), 0, unix.MS_BIND)
 	// Init is not root in its namespace, so only ambient capabilities outlast exec.
@@ -101,26 +110,26 @@ func (p *Init) clone(cgroupDir int, files []int, path string) error {
 	if failure.Step == spawn.StepClone {
 		return &Error{Step: StepNamespaces, Err: failure.Errno}
 	}
-	reap(child.Pid())
+	child.Reap()
 	reexec.CloseAll(child.PidFD())
+	if failure.Step == stepProc {
+		path = "/proc"
+	}
 	return &Error{Step: failure.Step, Path: path, Err: failure.Errno}
 }
 
-func reap(pid int) {
-	for {
-		if _, err := unix.Wait4(pid, nil, unix.WALL, nil); !errors.Is(err, unix.EINTR) {
-			return
-		}
-	}
-}
-
-// Setup makes init build the sandbox. The descriptors in setup may be closed on
-// return. Ready waits for the outcome.
+// Setup makes init build the sandbox, and does what it can of that while init's
+// runtime starts. The descriptors in setup may be closed on return. Ready waits
+// for the outcome.
 func (p *Init) Setup(setup *reexec.Setup) error {
-	if err := p.lifeline.send(setup); !errors.Is(err, ErrGone) {
-		return err
+	err := p.lifeline.send(setup)
+	if err == nil {
+		err = p.stage(setup)
 	}
-	return nil // Ready has init's last words
+	if errors.Is(err, ErrGone) {
+		return nil // Ready has init's last words
+	}
+	return err
 }
 
 // Ready waits until init has built the sandbox.

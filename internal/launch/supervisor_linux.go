@@ -65,7 +65,8 @@ func (p *Supervisor) clone(fds []int, env []string) error {
 	fds = append(fds, int(executable.Fd()))
 	last := uintptr(len(fds) - 1)
 	const step = "start the supervisor"
-	child := spawn.New(unix.CLONE_PIDFD)
+	const usualSteps = 16
+	child := spawn.New(unix.CLONE_PIDFD, usualSteps)
 	child.Call(step, unix.SYS_SETSID)
 	child.Files(fds)
 	child.Call(step, unix.SYS_FCNTL, last, unix.F_SETFD, unix.FD_CLOEXEC)
@@ -75,7 +76,7 @@ func (p *Supervisor) clone(fds []int, env []string) error {
 	runtime.KeepAlive(executable)
 	if failure != nil {
 		if failure.Step != spawn.StepClone {
-			reap(child.Pid())
+			child.Reap()
 			reexec.CloseAll(child.PidFD())
 		}
 		return &Error{Step: step, Err: failure.Errno}

@@ -26,8 +26,6 @@ func (s *server) acceptCall() {
 
 func (s *server) perform(call *Call) ([]int, error) {
 	switch call.Op {
-	case Sockets:
-		return makeSockets(call.Numbers)
 	case Layer:
 		layer, ok := s.layers[call.Path]
 		if !ok {
@@ -72,34 +70,9 @@ func setEffectiveCapabilities(effective uint32) {
 	}
 }
 
-// serveEarlySockets answers a call for sockets if one is waiting, so that the
-// owner can set the network up while init builds the root. No other call may
-// come before init's reply to the set-up.
-func serveEarlySockets() {
-	var call Call
-	if n, _ := unix.Poll([]unix.PollFd{{Fd: callsFD, Events: unix.POLLIN}}, 0); n != 1 || Receive(callsFD, &call) != nil {
-		return
-	}
-	if call.Op != Sockets {
-		die("serve a call before the set-up's end", unix.EPROTO)
-	}
-	call.reply(makeSockets(call.Numbers))
-}
-
 func (c *Call) reply(fds []int, err error) {
 	_ = Send(c.ReplyTo, replyTo(err, fds...))
 	CloseAll(append(fds, c.ReplyTo)...)
-}
-
-func makeSockets(kinds []int64) (fds []int, err error) {
-	for ; len(kinds) >= 3; kinds = kinds[3:] {
-		fd, err := unix.Socket(int(kinds[0]), int(kinds[1])|unix.SOCK_CLOEXEC, int(kinds[2]))
-		if err != nil {
-			return fds, failed("create a socket", "", err)
-		}
-		fds = append(fds, fd)
-	}
-	return fds, nil
 }
 
 // discard keeps a pipe or terminal drained, so that a background process that

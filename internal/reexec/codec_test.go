@@ -15,7 +15,7 @@ func samples() (filled, empty []Message) {
 	return []Message{
 		&Setup{
 			Plan:      rootfs.Plan{{Kind: rootfs.Bind, Target: "/a", Source: "/b", Tree: 9, Data: "\x00", Size: 1 << 40, Mode: 0o755, Writable: true}},
-			LeaveRoot: true, Sysctls: []string{"a=b"}, Filter: []byte{0, 1}, CgroupDir: -1, CgroupTasks: []int{4, 5},
+			LeaveRoot: true, Filter: []byte{0, 1}, CgroupDir: -1, CgroupTasks: []int{4, 5},
 			CPU: Counter{6, "usage_usec", 1000}, PeakMemory: Counter{FD: -1}, OOMKills: Counter{FD: 7}, MaxData: 8,
 		},
 		&Start{Session: 3, Args: []string{"a", ""}, Env: []string{"A=b"}, Dir: "/", Files: []int{0, -1, 2}, Rows: 1, Cols: 2, Clocks: Clocks{1, 2}, Last: true},

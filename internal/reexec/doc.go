@@ -12,8 +12,8 @@
 // message too big for a packet travels in an attached memfd.
 //
 //   - The lifeline is descriptor 0, and 2 so that a crash reaches the owner as
-//     text. The owner sends a [Setup] and gets a [Reply]. When the owner closes
-//     it, init ends every process, shuts the socket down, and exits.
+//     text. The owner sends a [Setup] and a [Staged], and gets a [Reply]. When
+//     it closes this, init ends every process, shuts the socket down, and exits.
 //   - Descriptor 1 takes a [Start] for each command, which carries a session
 //     socket. On that, init sends a [Reply] and later an [Exit], and takes any
 //     number of [Control] messages. Closing the session ends the command.

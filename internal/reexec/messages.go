@@ -26,9 +26,6 @@ type Setup struct {
 	// and DropGroups makes it shed supplementary groups first.
 	LeaveRoot, DropGroups bool
 
-	// Sysctls are written in the sandbox's namespaces, each as "net/ipv4/name=value".
-	Sysctls []string
-
 	// Filter binds every command. CommandFilter, if any, is loaded on top just
 	// before each is executed, so it need not allow what init does.
 	Filter, CommandFilter []byte
@@ -53,7 +50,6 @@ type Counter struct {
 func (m *Setup) code(c *codec) {
 	list(c, (*[]rootfs.Op)(&m.Plan), codeOp)
 	c.bools(&m.LeaveRoot, &m.DropGroups)
-	list(c, &m.Sysctls, (*codec).text)
 	c.bytes(&m.Filter)
 	c.bytes(&m.CommandFilter)
 	c.fd(&m.CgroupDir)
@@ -80,6 +76,12 @@ func codeOp(c *codec, op *rootfs.Op) {
 		c.fd(&op.Tree)
 	}
 }
+
+// Staged follows a [Setup], once the owner has set the namespaces up and carried
+// out the plan's first Ops.
+type Staged struct{ Ops int }
+
+func (m *Staged) code(c *codec) { number(c, &m.Ops) }
 
 // Clocks are a command's time limits. Zero means none.
 type Clocks struct{ Wall, CPU time.Duration }
@@ -186,7 +188,6 @@ const (
 	Symlink           // Path, pointing to Other
 	Chmod             // Path to the mode in Numbers
 	Chtimes           // Path to the access and modification times in Numbers, in nanoseconds
-	Sockets           // one for each domain, type and protocol in Numbers; replies with them
 	Discard           // whatever is written to FDs, until they close
 	Layer             // replies with the directory that takes the writes to the mount at Path
 	Link              // the nameless file in FDs to Other, which is then renamed to Path

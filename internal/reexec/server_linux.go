@@ -17,9 +17,6 @@ type server struct {
 	epoll  int
 	layers mount.Layers
 
-	// entered holds commands back until the sandbox is complete.
-	entered sync.WaitGroup
-
 	// spawned wakes the reaper, which cannot wait while there is no child.
 	spawned chan struct{}
 
@@ -48,7 +45,6 @@ func (s *server) acceptStarts() {
 	for {
 		var request Start
 		err := Receive(startsFD, &request)
-		s.entered.Wait()
 		if errors.Is(err, io.EOF) {
 			s.shutDown()
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"runtime"
-	"strings"
 	"syscall"
 	"unsafe"
 
@@ -16,32 +15,32 @@ import (
 )
 
 // Capabilities is the set, within the sandbox's own user namespace, that init
-// needs: to mount, to act for overlays, to change user, to set the network and
-// sysctls up, and to see which command a process belongs to.
+// needs: to mount, to act for overlays, to change user, and to see which command
+// a process belongs to. It has no say over the network.
 const Capabilities = 1<<unix.CAP_SYS_ADMIN |
 	1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_FOWNER |
 	1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETPCAP |
-	1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_SYS_RESOURCE | 1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_NICE
-
-var sysctls = []string{
-	// Seccomp cannot read clone3's flags, so this is what stops nested namespaces.
-	"user/max_user_namespaces=0",
-	"net/ipv4/ip_unprivileged_port_start=0",
-	"net/ipv4/ping_group_range=1000 1000",
-}
+	1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_NICE
 
 // run is init's main function.
 //
 //go:linkname run github.com/nsbox/nsbox/internal/reexec/early.runInit
 func run() {
+	calmMonitor()
 	var setup Setup
 	if err := Receive(lifelineFD, &setup); err != nil {
 		die("read the set-up", err)
 	}
 	s := &server{setup: &setup, spawned: make(chan struct{}, 1), watched: map[int]func(){}}
-	err := s.prepare()
-	if Send(lifelineFD, replyTo(err)) != nil || err != nil {
+	if err := s.protect(); err != nil {
+		_ = Send(lifelineFD, replyTo(err))
 		unix.Exit(1)
+	}
+	entered := make(chan error, 1)
+	go s.spawn(entered)
+	err := s.enterRoot()
+	if entered <- err; err != nil {
+		select {} // spawn reports it, and exits
 	}
 	s.serve()
 }
@@ -75,11 +74,10 @@ func replyTo(err error, fds ...int) *Reply {
 	return reply
 }
 
-// prepare builds the sandbox around this process.
-func (s *server) prepare() (err error) {
-	setup := s.setup
+// protect readies this process to live beside the workload.
+func (s *server) protect() (err error) {
 	// Before mounting, so that all that init creates belongs to the workload.
-	if err := becomeUser(setup); err != nil {
+	if err := becomeUser(s.setup); err != nil {
 		return failed("change to the sandbox's user", "", err)
 	}
 	// After the change of user, which resets it.
@@ -89,38 +87,38 @@ func (s *server) prepare() (err error) {
 	// After the change of user too, which signals every thread.
 	resetSignals()
 	unix.Umask(0o022)
-	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
-		return failed("create epoll", "", err)
+	// Until now, one processor kept the threads few. With one for each thread that
+	// blocks, none waits for the scheduler to take one back.
+	runtime.GOMAXPROCS(4)
+	s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	return failed("create epoll", "", err)
+}
+
+// enterRoot finishes the root that the owner has begun, and pivots into it.
+func (s *server) enterRoot() error {
+	var staged Staged
+	if err := Receive(lifelineFD, &staged); err != nil {
+		die("wait for the root", err)
 	}
-	confined := make(chan error, 1)
-	s.entered.Add(1)
-	go s.spawn(confined)
-	root, err := mount.Build(setup.Plan)
-	// Before the pivot, because the other thread needs the old /proc.
-	if err := cmp.Or(<-confined, err); err != nil {
-		return err
-	}
-	setup.Plan, setup.Filter = nil, nil
-	if s.layers, err = root.Enter(); err == nil {
-		s.entered.Done()
+	root, err := mount.Build(s.setup.Plan, staged.Ops)
+	if s.setup.Plan = nil; err == nil {
+		s.layers, err = root.Enter()
 	}
 	return err
 }
 
-// spawn sets the namespaces up while the root is built, and then starts
-// commands for ever, on a thread that holds what they must inherit.
-func (s *server) spawn(confined chan<- error) {
+// spawn gives a thread what commands must inherit. Once the root is entered too,
+// it answers the set-up and starts commands for ever.
+func (s *server) spawn(entered <-chan error) {
 	// Threads that the runtime starts from now on do not inherit this one's filter.
 	runtime.LockOSThread()
-	err := configureNamespaces(s.setup)
-	if err == nil {
-		serveEarlySockets()
-		err = s.confineThread()
+	confineErr := s.confineThread()
+	s.setup.Filter = nil
+	err := cmp.Or(<-entered, confineErr)
+	if Send(lifelineFD, replyTo(err)) != nil || err != nil {
+		unix.Exit(1)
 	}
-	confined <- err
-	if err == nil {
-		s.acceptStarts()
-	}
+	s.acceptStarts()
 }
 
 func becomeUser(setup *Setup) error {
@@ -138,50 +136,13 @@ func becomeUser(setup *Setup) error {
 	return syscall.Setresuid(rootfs.ID, rootfs.ID, rootfs.ID)
 }
 
-func configureNamespaces(setup *Setup) error {
-	if err := unix.Sethostname([]byte(rootfs.Hostname)); err != nil {
-		return failed("set the host name", "", err)
+// calmMonitor slows the runtime's first thread, which would wake every 20 µs for a
+// process that has nothing to preempt. This only saves time, so may fail.
+func calmMonitor() {
+	if fd, err := unix.Open("/proc/2/timerslack_ns", unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+		_, _ = unix.Write(fd, []byte("2000000"))
+		CloseAll(fd)
 	}
-	// A fresh procfs, because a container's own has /proc/sys read-only.
-	proc, err := mount.NewProc()
-	if err != nil {
-		return failed("mount", "/proc", err)
-	}
-	defer CloseAll(proc)
-	// The runtime's first thread is its monitor, which would wake every 20 µs for
-	// a process that has nothing to preempt. This only saves time, so may fail.
-	_ = writeFile(proc, "2/timerslack_ns", "2000000")
-	for _, sysctl := range append(sysctls, setup.Sysctls...) {
-		name, value, _ := strings.Cut(sysctl, "=")
-		if err := writeFile(proc, "sys/"+name, value); err != nil {
-			return failed("write", "/proc/sys/"+name, err)
-		}
-	}
-	return failed("bring up", "lo", loopbackUp())
-}
-
-func writeFile(dir int, name, value string) error {
-	fd, err := unix.Openat(dir, name, unix.O_WRONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer CloseAll(fd)
-	_, err = unix.Write(fd, []byte(value))
-	return err
-}
-
-func loopbackUp() error {
-	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer CloseAll(socket)
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
 }
 
 // confineThread gives the calling thread what every command must inherit.

@@ -69,7 +69,8 @@ func (s *server) prepareProcess(request *Start) (process *spawn.Process, master,
 		}
 	}
 
-	p := spawn.New(0)
+	const usualSteps = 80
+	p := spawn.New(0, usualSteps)
 	addDefaultSignals(p)
 	s.addLimits(p)
 	// After joining, so that the namespace's root is the sandbox's cgroup. No

@@ -20,8 +20,22 @@ type step struct {
 	args   [6]uintptr
 	result int64
 
-	// optional, unless zero, lets the next step follow a failure.
-	optional uint64
+	// tolerated, unless zero, lets the next step follow a failure. Start still
+	// reports any but this one.
+	tolerated uint64
+}
+
+const anyErrno = ^uint64(0)
+
+// failure returns zero unless the step has failed in a way that matters.
+func (s *step) failure() syscall.Errno {
+	switch {
+	case s.result < 0 && s.tolerated != anyErrno && s.tolerated != uint64(-s.result):
+		return syscall.Errno(-s.result)
+	case s.trap == unix.SYS_WRITE && s.result > 0 && s.result < int64(s.args[2]):
+		return unix.ENOSPC
+	}
+	return 0
 }
 
 // cloneArgs is the kernel's struct clone_args.
@@ -40,10 +54,18 @@ func clone(args *cloneArgs, size uintptr, steps *step) int64
 // StepClone is the Step of an [Error] after which no child exists.
 const StepClone = "clone"
 
+// WorkingDirectory is AT_FDCWD as an argument for a step.
+const WorkingDirectory = ^uintptr(-unix.AT_FDCWD - 1)
+
 // An Error names the step that failed.
 type Error struct {
 	Step  string
 	Errno syscall.Errno
+
+	// Index counts the steps before it, and Stopped says that it took no effect and
+	// that none ran after it.
+	Index   int
+	Stopped bool
 }
 
 func (e *Error) Error() string { return e.Step + ": " + e.Errno.Error() }
@@ -60,9 +82,9 @@ type Process struct {
 }
 
 // New prepares a child that is cloned with these further flags.
-func New(flags uint64) *Process {
-	const usualSteps = 80
-	p := &Process{steps: make([]step, 0, usualSteps), names: make([]string, 0, usualSteps), pidfd: -1}
+func New(flags uint64, usualSteps int) *Process {
+	p := &Process{pidfd: -1}
+	p.steps, p.names = make([]step, 0, usualSteps), make([]string, 0, usualSteps)
 	// Without handlers, no signal can run Go code on the shared stack.
 	p.args.flags = flags | unix.CLONE_VM | unix.CLONE_VFORK | unix.CLONE_CLEAR_SIGHAND | unix.CLONE_PARENT_SETTID
 	p.args.parentTID = uint64(Pointer(p, &p.pid))
@@ -100,16 +122,30 @@ func (p *Process) IntoCgroup(dir int) {
 
 // Call adds a system call, under the name that its failure will carry.
 func (p *Process) Call(name string, trap uintptr, args ...uintptr) {
-	s := step{trap: trap}
+	s := step{trap: trap, result: -int64(unix.ECANCELED)}
 	copy(s.args[:], args)
 	p.steps = append(p.steps, s)
 	p.names = append(p.names, name)
 }
 
+// Len returns the number of steps so far.
+func (p *Process) Len() int { return len(p.steps) }
+
 // Try adds a system call whose failure does not matter.
 func (p *Process) Try(trap uintptr, args ...uintptr) {
 	p.Call("", trap, args...)
-	p.steps[len(p.steps)-1].optional = 1
+	p.steps[len(p.steps)-1].tolerated = anyErrno
+}
+
+// Tolerate lets the last step fail with errno. Later steps run after any failure
+// of it, so they must not rely on it.
+func (p *Process) Tolerate(errno syscall.Errno) { p.steps[len(p.steps)-1].tolerated = uint64(errno) }
+
+// WriteFile adds the steps that write text to path. Descriptor 0 must be free.
+func (p *Process) WriteFile(name, path string, flags, mode uintptr, text string) {
+	p.Call(name, unix.SYS_OPENAT, WorkingDirectory, p.String(path), unix.O_WRONLY|flags, mode)
+	p.Call(name, unix.SYS_WRITE, 0, p.String(text), uintptr(len(text)))
+	p.Call(name, unix.SYS_CLOSE, 0)
 }
 
 // Files adds the steps that make fds the child's descriptors 0, 1, 2 and so on,
@@ -142,20 +178,40 @@ func (p *Process) Capabilities(effective, permitted, inheritable uint32) {
 }
 
 // Start clones the child, and returns once it has executed a program or ended.
-// Unless the failed step is StepClone, the caller must reap it, with __WALL.
+// Unless the failed step is StepClone, the caller must reap it, with __WALL or by Reap.
 func (p *Process) Start() *Error {
+	if failure := p.Run(); failure != nil && failure.Errno != unix.ECANCELED {
+		return failure
+	}
+	return nil // if it was killed on the way, its status will tell
+}
+
+// Run is Start for a child that executes no program. If it is killed, the step
+// that it had reached fails with ECANCELED.
+func (p *Process) Run() *Error {
 	p.Call("exit", unix.SYS_EXIT_GROUP)
 	result := clone(&p.args, unsafe.Sizeof(p.args), &p.steps[0])
 	runtime.KeepAlive(p)
 	if result < 0 {
-		return &Error{StepClone, syscall.Errno(-result)}
+		return &Error{Step: StepClone, Errno: syscall.Errno(-result)}
 	}
-	for i := range p.steps {
-		if result := p.steps[i].result; result < 0 && p.steps[i].optional == 0 {
-			return &Error{p.names[i], syscall.Errno(-result)}
+	for i := range len(p.steps) - 1 {
+		if errno := p.steps[i].failure(); errno != 0 {
+			return &Error{p.names[i], errno, i, errno != unix.ECANCELED && p.steps[i].result < 0 && p.steps[i].tolerated == 0}
 		}
 	}
 	return nil
+}
+
+// Result returns what the step with this index returned: for a failure, or if it
+// did not run, a negative number.
+func (p *Process) Result(index int) int64 { return p.steps[index].result }
+
+// Reap waits for the end of the child, if there is one.
+func (p *Process) Reap() {
+	for err := error(unix.EINTR); p.Pid() > 0 && err == unix.EINTR; {
+		_, err = unix.Wait4(p.Pid(), nil, unix.WALL, nil)
+	}
 }
 
 // Pid is the child's id, or 0 before it exists. It may be called during Start.

@@ -101,6 +101,7 @@ func (e *UnsupportedError) Unwrap() error { return errors.ErrUnsupported }
 type View struct {
 	Source string
 	Target string
+	IsFile bool
 }
 
 // Usage is what a group has used. What the host cannot measure is zero.

@@ -98,7 +98,7 @@ func (g *Group) viewsV1() []View {
 	// Java ignores every limit unless it finds a cpuset mount too. One file is
 	// enough for it, and shows nothing of the host's other cgroups.
 	if len(views) > 0 && g.host.cpuset != "" {
-		views = append(views, View{Source: g.host.cpuset + "/" + cpusetFile, Target: mountRoot + "/cpuset/" + cpusetFile})
+		views = append(views, View{Source: g.host.cpuset + "/" + cpusetFile, Target: mountRoot + "/cpuset/" + cpusetFile, IsFile: true})
 	}
 	return views
 }

@@ -14,8 +14,12 @@ const (
 	readOnly = writable | unix.MOUNT_ATTR_RDONLY
 
 	// Read-only keeps the host's node from chmod and touch, not from writes.
-	device = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC | unix.MOUNT_ATTR_RDONLY
+	device    = terminals | unix.MOUNT_ATTR_RDONLY
+	terminals = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC
 )
+
+// ownProc is where the caller has mounted a procfs of its pid namespace.
+const ownProc = "/proc"
 
 // newMount returns a detached mount for op.
 func (b *builder) newMount(op rootfs.Op) (int, error) {
@@ -23,10 +27,9 @@ func (b *builder) newMount(op rootfs.Op) (int, error) {
 	case rootfs.Tmpfs:
 		return b.newTmpfs(op)
 	case rootfs.Proc:
-		return NewProc()
+		return unix.OpenTree(unix.AT_FDCWD, ownProc, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	case rootfs.Devpts:
-		// Terminals come from one pool for the whole host.
-		return newFilesystem("devpts", device&^unix.MOUNT_ATTR_RDONLY, "ptmxmode", "666", "mode", "620", "max", "256")
+		return newFilesystem("devpts", terminals, devptsOptions()...)
 	case rootfs.Device:
 		return hostTree(op, device)
 	case rootfs.Bind:
@@ -38,18 +41,24 @@ func (b *builder) newMount(op rootfs.Op) (int, error) {
 	return -1, unix.EINVAL
 }
 
-// NewProc returns a detached procfs of the caller's pid namespace.
-func NewProc() (int, error) { return newFilesystem("proc", writable|unix.MOUNT_ATTR_NOEXEC) }
+// devptsOptions bound the terminals, which come from one pool for the whole host.
+func devptsOptions() []string { return []string{"ptmxmode", "666", "mode", "620", "max", "256"} }
 
-func (b *builder) newTmpfs(op rootfs.Op) (int, error) {
+func tmpfsOptions(op rootfs.Op) []string {
 	// Empty files take no blocks, so they need a bound of their own.
 	const bytesPerInode, spareInodes = 1024, 1024
 	inodes := int64(0)
 	if op.Size > 0 {
 		inodes = op.Size/bytesPerInode + spareInodes
 	}
-	fd, err := newFilesystem("tmpfs", writable, "mode", strconv.FormatUint(uint64(op.Mode), 8),
-		"size", strconv.FormatInt(op.Size, 10), "nr_inodes", strconv.FormatInt(inodes, 10))
+	return []string{
+		"mode", strconv.FormatUint(uint64(op.Mode), 8),
+		"size", strconv.FormatInt(op.Size, 10), "nr_inodes", strconv.FormatInt(inodes, 10),
+	}
+}
+
+func (b *builder) newTmpfs(op rootfs.Op) (int, error) {
+	fd, err := newFilesystem("tmpfs", writable, tmpfsOptions(op)...)
 	if err != nil {
 		return -1, err
 	}
@@ -106,11 +115,14 @@ func cloneTree(dir int, path string, attributes uint64) (int, error) {
 	return fd, restrict(fd, attributes)
 }
 
-// restrict also makes the tree private, or what the host mounts later would
-// appear in it without these attributes.
 func restrict(tree int, attributes uint64) error {
-	return unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE,
-		&unix.MountAttr{Attr_set: attributes, Propagation: unix.MS_PRIVATE})
+	return unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, restriction(attributes))
+}
+
+// restriction also makes a tree private, or what the host mounts later would
+// appear in it without these attributes.
+func restriction(attributes uint64) *unix.MountAttr {
+	return &unix.MountAttr{Attr_set: attributes, Propagation: unix.MS_PRIVATE}
 }
 
 func attach(source, target int) error {

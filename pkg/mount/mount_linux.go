@@ -1,5 +1,6 @@
 // Package mount carries a [rootfs.Plan] out by descriptor, and pivots into the
-// result. The caller must be alone in a mount namespace, with CAP_SYS_ADMIN.
+// result. The caller must be alone in a mount namespace, with CAP_SYS_ADMIN and
+// with a procfs of its own pid namespace at /proc.
 //
 // Init uses this package before any is initialised; see package reexec.
 package mount
@@ -50,18 +51,25 @@ type builder struct {
 // A Root is built, and waits to be entered.
 type Root struct{ builder }
 
-// Build carries plan out, and closes every Tree in it.
-func Build(plan rootfs.Plan) (*Root, error) {
-	if len(plan) == 0 || plan[0].Target != "/" {
+// Build carries plan out, but for the first ops, which a [Stage] has done. It
+// closes every Tree in plan.
+func Build(plan rootfs.Plan, staged int) (*Root, error) {
+	if len(plan) == 0 || plan[0].Target != "/" || staged < 0 || staged > len(plan) {
 		return nil, &Error{"mount", "/", unix.EINVAL}
 	}
 	r := &Root{builder{layers: Layers{}}}
 	defer r.leave()
-	if err := r.mountRoot(plan); err != nil {
-		return nil, describe(plan[0], err)
-	}
-	for _, op := range plan[1:] {
-		if err := r.apply(op); err != nil {
+	for i, op := range plan {
+		var err error
+		switch {
+		case i < staged:
+			err = r.takeOver(op)
+		case i == 0:
+			err = r.mountRoot(plan)
+		default:
+			err = r.apply(op)
+		}
+		if err != nil {
 			return nil, describe(op, err)
 		}
 	}
@@ -115,6 +123,34 @@ func (b *builder) mountRoot(plan rootfs.Plan) (err error) {
 	return attach(b.root, old)
 }
 
+// onTopOfRoot is the path of the last mount that was laid over the old root.
+const onTopOfRoot = "/.."
+
+// takeOver notes what a staged op has made.
+func (b *builder) takeOver(op rootfs.Op) error {
+	if op.Kind != rootfs.Tmpfs {
+		return nil
+	}
+	fd, err := unix.Open(onTopOfRoot+op.Target, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	if op.Target == "/" {
+		b.root = fd
+	}
+	b.hold(op, fd)
+	return b.adopt(fd)
+}
+
+// hold keeps a tmpfs open, as a layer or to be sealed.
+func (b *builder) hold(op rootfs.Op, tmpfs int) {
+	if op.Writable {
+		b.layers[op.Target] = tmpfs
+	} else {
+		b.seal = append(b.seal, tmpfs)
+	}
+}
+
 func (b *builder) apply(op rootfs.Op) error {
 	switch op.Kind {
 	case rootfs.Dir, rootfs.File, rootfs.Symlink:
@@ -131,13 +167,10 @@ func (b *builder) apply(op rootfs.Op) error {
 		}
 		return err
 	}
-	switch {
-	case op.Kind != rootfs.Tmpfs:
+	if op.Kind == rootfs.Tmpfs {
+		b.hold(op, source)
+	} else {
 		defer closeFD(source)
-	case op.Writable:
-		b.layers[op.Target] = source
-	default:
-		b.seal = append(b.seal, source)
 	}
 	return b.mount(source, op.Target)
 }
@@ -203,7 +236,7 @@ func (b *builder) pivot() error {
 	// A command is cloned from this process, so "/proc/self/exe" would run this
 	// program, and hand the workload its file. That file's mount is in the old tree.
 	noExec := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NOEXEC}
-	if err := unix.MountSetattr(unix.AT_FDCWD, "/..", unix.AT_RECURSIVE, noExec); err != nil {
+	if err := unix.MountSetattr(unix.AT_FDCWD, onTopOfRoot, unix.AT_RECURSIVE, noExec); err != nil {
 		return err
 	}
 	return unix.Unmount(".", unix.MNT_DETACH)

@@ -46,8 +46,7 @@ type Network struct {
 }
 
 // Start puts the plan in force in ns, which the process pid is in. Nothing
-// untrusted may run there until it returns. The host's side is done first, so
-// calling it while ns is not yet able to make sockets saves time.
+// untrusted may run there until it returns.
 func (p *Plan) Start(ns Namespace, pid int) (*Network, error) {
 	n := &Network{plan: p}
 	n.relay = relay.New(router{n})

@@ -101,7 +101,11 @@ func (s *Sandbox) Command(ctx context.Context, name string, args ...string) *Cmd
 // Command prepares a command in a fresh sandbox of its own, which Start creates
 // and Wait closes. If name is empty, it is the config's main command.
 func Command(ctx context.Context, config Config, name string, args ...string) *Cmd {
-	return oneShot(ctx, func(ctx context.Context) (*Sandbox, error) { return create(ctx, config) }, name, args)
+	open := func(ctx context.Context) (*Sandbox, error) {
+		// An overlay is asked for its layers before the command starts.
+		return (&Sandbox{hurried: !config.Overlay}).create(ctx, config)
+	}
+	return oneShot(ctx, open, name, args)
 }
 
 func oneShot(ctx context.Context, open func(context.Context) (*Sandbox, error), name string, args []string) *Cmd {

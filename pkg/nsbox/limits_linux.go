@@ -69,7 +69,8 @@ func (s *Sandbox) applyLimits(b *blueprint) error {
 	b.setup.PeakMemory = reexec.Counter(counters.PeakMemory)
 	b.setup.OOMKills = reexec.Counter(counters.OOMKills)
 	for _, view := range s.group.Views() {
-		b.root.Extra = append(b.root.Extra, rootfs.Op{Kind: rootfs.Bind, Source: view.Source, Target: view.Target, Optional: true})
+		op := rootfs.Op{Kind: rootfs.Bind, Source: view.Source, Target: view.Target, Optional: true, IsFile: view.IsFile}
+		b.root.Extra = append(b.root.Extra, op)
 	}
 
 	// Only defaults get this far without a cgroup.

@@ -49,7 +49,7 @@ func (s *Sandbox) startNetwork(*blueprint) error {
 	}
 	go func() {
 		defer close(n.started)
-		n.Network, n.err = n.plan.Start(s.client, s.init.Pid)
+		n.Network, n.err = n.plan.Start(s.init, s.init.Pid)
 	}()
 	s.onClose(func() error {
 		if <-n.started; n.err == nil {

@@ -1,6 +1,7 @@
 package nsbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -50,6 +51,9 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 	p.session, err = s.client.Start(request)
 	runtime.KeepAlive(c.ExtraFiles)
 	relay.CloseChild()
+	if s.hurried { // the request was queued, to spare a round trip
+		s.hurried, err = false, cmp.Or(s.awaitInit(c.ctx), err)
+	}
 	if err == nil {
 		p.terminal, err = p.session.Started(c.ctx)
 	}

@@ -15,6 +15,10 @@ type Sandbox struct {
 	// distrusted are host paths that it is not shown, but another's workload can change.
 	distrusted []string
 
+	// hurried lets build return before the sandbox is ready. The start of its
+	// first command then reports the rest of the set-up.
+	hurried bool
+
 	platform
 
 	// config has its defaults filled in.
@@ -66,13 +70,17 @@ func create(ctx context.Context, config Config) (*Sandbox, error) {
 
 // createWith takes the config's runtime, if that is resolved already.
 func createWith(ctx context.Context, config Config, resolved *resolvedRuntime, distrusted ...string) (*Sandbox, error) {
+	return (&Sandbox{runtime: resolved, distrusted: distrusted}).create(ctx, config)
+}
+
+func (s *Sandbox) create(ctx context.Context, config Config) (*Sandbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	s := &Sandbox{config: config.withDefaults(), baseEnv: defaultEnvironment(), runtime: resolved, distrusted: distrusted}
+	s.config, s.baseEnv = config.withDefaults(), defaultEnvironment()
 	err := s.build(ctx, config.Limits)
 	if err == nil {
 		err = s.composeEnv()

@@ -116,6 +116,9 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 		}
 	}
 	s.sweep()
+	if s.hurried = s.hurried && s.network == nil; s.hurried {
+		return nil
+	}
 	if err := s.awaitInit(ctx); err != nil {
 		return err
 	}

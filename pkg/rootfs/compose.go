@@ -28,7 +28,7 @@ var (
 	devices = []string{"null", "zero", "full", "random", "urandom", "tty"}
 
 	// What else is sensitive in /proc only the host's root can read.
-	maskedInProc = []string{"acpi", "cmdline", "interrupts", "kallsyms", "keys", "scsi"}
+	maskedInProc = []string{"acpi/", "cmdline", "interrupts", "kallsyms", "keys", "scsi/"}
 )
 
 // Compose plans a root.
@@ -97,7 +97,8 @@ func (op Op) hides(other Op) bool { return op.Kind.Mounts() && Within(other.Targ
 func appendKernel(plan Plan) Plan {
 	plan = append(plan, Op{Kind: Proc, Target: "/proc"}, Op{Kind: Protect, Target: "/proc/sys"})
 	for _, name := range maskedInProc {
-		plan = append(plan, Op{Kind: Mask, Target: "/proc/" + name})
+		dir, isDir := strings.CutSuffix(name, "/")
+		plan = append(plan, Op{Kind: Mask, Target: "/proc/" + dir, IsFile: !isDir})
 	}
 	for _, name := range devices {
 		plan = append(plan, Op{Kind: Device, Target: "/dev/" + name, Source: "/dev/" + name})

@@ -29,7 +29,7 @@ func TestComposeMirrorsMergedAndSplitUsr(t *testing.T) {
 	assert.Subset(t, lines(compose(t, merged, Spec{}), everything),
 		[]string{"bind /usr", "symlink /bin -> usr/bin", "symlink /etc/localtime -> ../usr/share/zoneinfo/UTC"})
 
-	split := fstest.MapFS{"usr/bin/env": {}, "bin/sh": {}, "etc/localtime": link("/var/db/zone")}
+	split := fstest.MapFS{"usr/bin/env": {}, "bin/sh": {}, "etc/localtime": link("../var/db/zone"), "var/db/zone": {}}
 	assert.Subset(t, lines(compose(t, split, Spec{}), everything), []string{"bind /usr", "bind /bin", "bind /etc/localtime"})
 }
 

@@ -72,6 +72,9 @@ type Op struct {
 	// Optional skips a mount whose Source is missing or out of reach.
 	Optional bool
 
+	// IsFile says that a Bind or a Mask is of a file. Only in /proc must a file say so.
+	IsFile bool
+
 	// Resolved says that Source had no links in it, and makes one an error.
 	Resolved bool
 }

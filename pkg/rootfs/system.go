@@ -59,11 +59,9 @@ func (s selection) appendTo(plan Plan, host fs.FS, dir string) (Plan, error) {
 	}
 	for _, entry := range entries {
 		if s.picks(entry.Name()) {
-			op, err := mirror(host, path.Join(dir, entry.Name()), entry.Type())
-			if err != nil {
+			if plan, err = mirror(plan, host, path.Join(dir, entry.Name()), entry.Type()); err != nil {
 				return nil, err
 			}
-			plan = append(plan, op)
 		}
 		for _, part := range s.parts {
 			if part.name != entry.Name() {
@@ -93,20 +91,25 @@ func (s selection) picks(name string) bool {
 
 // mirror shows a host entry at its own path. A link into /usr stays a link,
 // which is cheaper than a mount and tells programs the time zone's name.
-func mirror(host fs.FS, name string, mode fs.FileMode) (Op, error) {
+func mirror(plan Plan, host fs.FS, name string, mode fs.FileMode) (Plan, error) {
 	target := "/" + name
 	if mode&fs.ModeSymlink != 0 {
 		link, err := fs.ReadLink(host, name)
 		if shortage.Is(err) {
-			return Op{}, err
+			return nil, err
 		}
 		resolved := link
 		if !path.IsAbs(link) {
 			resolved = path.Join(path.Dir(target), link)
 		}
 		if err == nil && Within(resolved, "/usr") {
-			return Op{Kind: Symlink, Target: target, Data: link}, nil
+			return append(plan, Op{Kind: Symlink, Target: target, Data: link}), nil
 		}
+		info, err := fs.Stat(host, name)
+		if err != nil {
+			return plan, shortage.Only(err)
+		}
+		mode = info.Mode()
 	}
-	return Op{Kind: Bind, Target: target, Source: target, Optional: true}, nil
+	return append(plan, Op{Kind: Bind, Target: target, Source: target, Optional: true, IsFile: !mode.IsDir()}), nil
 }

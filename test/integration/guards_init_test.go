@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 	"unsafe"
@@ -145,5 +146,27 @@ print(sorted(set(seen)))`
 		info, err := os.Stat(filepath.Join(dir, name))
 		require.NoError(t, err)
 		assert.Equal(t, info.IsDir(), info.Mode()&(os.ModeSetuid|os.ModeSetgid) != 0, info.Mode())
+	}
+}
+
+func TestGuardInitCannotChangeTheNetwork(t *testing.T) {
+	var permitted uint64
+	_, err := fmt.Sscanf(shell(t, newBox(t, nsbox.Config{}), "grep CapPrm /proc/1/status"), "CapPrm: %x", &permitted)
+	require.NoError(t, err)
+	assert.NotZero(t, permitted&(1<<unix.CAP_SYS_ADMIN))
+	assert.Zero(t, permitted&(1<<unix.CAP_NET_ADMIN|1<<unix.CAP_NET_RAW))
+}
+
+func TestStartLeavesTheCallerAsDumpableAsItWas(t *testing.T) {
+	for _, dumpable := range []int{0, 1} {
+		require.NoError(t, unix.Prctl(unix.PR_SET_DUMPABLE, uintptr(dumpable), 0, 0, 0))
+		var runs sync.WaitGroup
+		for range 4 {
+			runs.Go(func() { assert.NoError(t, nsbox.Command(t.Context(), nsbox.Config{}, "true").Run()) })
+		}
+		runs.Wait()
+		now, err := unix.PrctlRetInt(unix.PR_GET_DUMPABLE, 0, 0, 0, 0)
+		require.NoError(t, err)
+		assert.Equal(t, dumpable, now)
 	}
 }

@@ -40,7 +40,7 @@ static const struct { const char *name; int number, path; } calls[] = {
   C(socket), C(socketpair), C(bind), C(listen), C(connect), C(setsockopt), C(sendmsg), C(recvmsg), C(sendto),
   C(pipe2), C(memfd_create), C(dup3), C(close_range), C(ioctl), C(clone3), C(execveat), C(unshare), C(setns),
   C(setsid), C(capset), C(prctl), C(seccomp), C(setgroups), C(setresuid), C(setresgid), C(prlimit64),
-  C(sethostname), C(fchdir), C(fsconfig), C(fsmount), C(move_mount), C(mount_setattr), C(pivot_root), C(umount2),
+  C(mount), C(sethostname), C(fchdir), C(fsconfig), C(fsmount), C(move_mount), C(mount_setattr), C(pivot_root), C(umount2),
 };
 enum { count = sizeof calls / sizeof *calls };
 
