@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nsbox/nsbox/internal/record"
+	"github.com/nsbox/nsbox/pkg/runtimes"
 	"github.com/nsbox/nsbox/internal/shortage"
 )
 
@@ -23,6 +24,9 @@ type sandboxRecord struct {
 
 	Supervisor record.Process `json:"supervisor,omitzero"`
 	Init       record.Process `json:"init,omitzero"`
+
+	// Interpreter is the runtime's, which a restart keeps.
+	Interpreter runtimes.Interpreter `json:"interpreter,omitzero"`
 
 	// Durable says that a power cut would lose more than a status.
 	Durable bool `json:"durable,omitempty"`

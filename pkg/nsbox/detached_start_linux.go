@@ -16,6 +16,7 @@ import (
 	"github.com/nsbox/nsbox/internal/launch"
 	"github.com/nsbox/nsbox/internal/statedir"
 	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/runtimes"
 )
 
 // Start creates a detached sandbox and starts its main command, with whose end
@@ -33,7 +34,7 @@ func StartWith(ctx context.Context, config Config, options StartOptions) (*Detac
 	if err := requireUTF8(slices.Concat(slices.Collect(maps.Keys(options.Labels)), slices.Collect(maps.Values(options.Labels)))); err != nil {
 		return nil, err
 	}
-	order, err := prepareOrder(ctx, config)
+	order, err := prepareOrder(ctx, config, runtimes.Interpreter{})
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +66,7 @@ type order struct {
 
 // prepareOrder settles all that depends on the caller's directory, variables
 // and registrations.
-func prepareOrder(ctx context.Context, config Config) (*order, error) {
+func prepareOrder(ctx context.Context, config Config, earlier runtimes.Interpreter) (*order, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
@@ -88,7 +89,7 @@ func prepareOrder(ctx context.Context, config Config) (*order, error) {
 		return nil, err
 	}
 	o.environ = append(slices.DeleteFunc(os.Environ(), o.withholds), stateVariable+"="+state)
-	if o.Runtime, err = resolveRuntime(ctx, config.withDefaults()); err != nil {
+	if o.Runtime, err = resolveRuntime(ctx, config.withDefaults(), earlier); err != nil {
 		return nil, err
 	}
 	if ctx.Err() != nil {

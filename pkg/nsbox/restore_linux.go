@@ -90,7 +90,7 @@ func (d *Detached) restart(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	order, err := prepareOrder(ctx, config)
+	order, err := prepareOrder(ctx, config, d.known.Interpreter)
 	if err != nil {
 		return err
 	}

@@ -91,8 +91,11 @@ func (c Config) executable(language *runtimes.Language) string {
 type resolvedRuntime struct {
 	Executable string
 
-	// Prefix and Venv are host directories, or empty.
-	Prefix, Venv string
+	// Interpreter is zero if it comes from the sandbox's own root.
+	Interpreter runtimes.Interpreter
+
+	// Venv is a host directory, or empty.
+	Venv string
 
 	Setup runtimes.Setup
 }

@@ -18,8 +18,9 @@ import (
 )
 
 // resolveRuntime finds the config's interpreter and builds its venv if need be.
-// It returns nil for a config with no runtime.
-func resolveRuntime(ctx context.Context, config Config) (*resolvedRuntime, error) {
+// It returns nil for a config with no runtime. earlier is the choice of the run
+// that this one repeats, if any.
+func resolveRuntime(ctx context.Context, config Config, earlier runtimes.Interpreter) (*resolvedRuntime, error) {
 	language, err := config.language()
 	if language == nil || err != nil {
 		return nil, err
@@ -28,16 +29,24 @@ func resolveRuntime(ctx context.Context, config Config) (*resolvedRuntime, error
 	if config.hasOwnRoot() {
 		return resolved, nil
 	}
-	interpreter, err := language.Select(config.Runtime.Version, config.canAlter)
-	if err != nil {
-		return nil, invalid("runtime", err.Error())
+	// At boot, PATH and HOME no longer lead to a version manager's interpreter.
+	interpreter := earlier
+	if earlier.Prefix == "" || config.canAlter(earlier) || !exists(earlier.Executable) {
+		if interpreter, err = language.Select(config.Runtime.Version, config.canAlter); err != nil {
+			return nil, invalid("runtime", err.Error())
+		}
 	}
-	resolved.Prefix = interpreter.Prefix
+	resolved.Interpreter = interpreter
 	resolved.Setup = language.Complete(runtimes.Layout{Interpreter: interpreter, Shared: config.Runtime.hasVenv()})
 	if config.Runtime.hasVenv() {
 		resolved.Venv, err = ensureVenv(ctx, config, language, interpreter)
 	}
 	return resolved, err
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
 }
 
 // canAlter reports whether a workload could have replaced the interpreter's
@@ -64,17 +73,17 @@ func (c Config) canAlter(found runtimes.Interpreter) bool {
 // planRuntime adds the interpreter and its packages.
 func (s *Sandbox) planRuntime(ctx context.Context, b *blueprint) (err error) {
 	if s.runtime == nil {
-		s.runtime, err = resolveRuntime(ctx, s.config)
+		s.runtime, err = resolveRuntime(ctx, s.config, runtimes.Interpreter{})
 	}
 	r := s.runtime
 	if r == nil || err != nil || s.config.hasOwnRoot() {
 		return err
 	}
 	shown := slices.ContainsFunc(b.shares, func(other *share) bool {
-		return other.Source == other.Target && rootfs.Within(r.Prefix, other.Source)
+		return other.Source == other.Target && rootfs.Within(r.Interpreter.Prefix, other.Source)
 	})
-	if r.Prefix != "" && !shown {
-		if err := b.addSoftware("interpreter", r.Prefix, r.Prefix); err != nil {
+	if r.Interpreter.Prefix != "" && !shown {
+		if err := b.addSoftware("interpreter", r.Interpreter.Prefix, r.Interpreter.Prefix); err != nil {
 			return err
 		}
 	}
