@@ -37,6 +37,7 @@ test-long: export NSBOX_TEST_LONG = 1
 test-long: bin/test/debian test test-packages
 	KERNEL=6.1 test/run guest $(ARGS)
 	SYSTEMD=1 test/guest/run test/guest/systemd-server
+	SYSTEMD=1 test/guest/run test/guest/systemd-restore
 
 bin/test/debian: | deps
 	mkdir -p $(@D)

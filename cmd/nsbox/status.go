@@ -141,6 +141,8 @@ func describeState(s nsbox.Status) string {
 		return string(s.State)
 	case s.EndedBy == nsbox.EndedByIdle:
 		return "expired"
+	case s.EndedBy == nsbox.EndedByShutdown:
+		return "shut down"
 	}
 	return fmt.Sprintf("%s (%d)", s.Result.Reason, s.Result.ExitCode)
 }

@@ -55,7 +55,8 @@ type supervisor struct {
 func supervise(inherited *launch.Inheritance) (exitCode int) {
 	defer runtime.KeepAlive(inherited.Lock)
 	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP)
+	// SIGWINCH is for a service manager that signals every process: workloads ignore it.
+	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGWINCH)
 	_ = os.WriteFile("/proc/self/comm", []byte(launch.SupervisorName), 0)
 	_ = os.Chdir("/") // so as to keep no file system busy
 
@@ -126,6 +127,9 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 	}
 	// Recorded first: after a crash, a command that may have run must not look as if it had not.
 	r.State, r.Pid, r.Enforced = StateRunning, os.Getpid(), sv.box.Enforced()
+	if o.Runtime != nil {
+		r.Interpreter = o.Runtime.Interpreter
+	}
 	r.Listening, r.Uplink = sv.box.Listening(), sv.box.Uplink()
 	if err := sv.recordStart(); err != nil {
 		return &SetupError{Step: "record the sandbox", Err: err}

@@ -40,6 +40,7 @@ func TestRestoreRunsAgainOnlyWhatAskedForIt(t *testing.T) {
 	awaitText(t, project+"/trapping", "\n")
 	require.NoError(t, syscall.Kill(statusByCLI(t, graceful).Pid, syscall.SIGTERM))
 	cli(t, "wait", graceful).ok(t)
+	assert.Contains(t, cli(t, "ps", "-a", "--name", "graceful").ok(t), "shut down")
 	cli(t, "wait", finished).ok(t)
 	assert.Equal(t, nsbox.StateLost, statusByCLI(t, plain).State, "even before restore")
 
@@ -56,6 +57,27 @@ func TestRestoreRunsAgainOnlyWhatAskedForIt(t *testing.T) {
 	for name, runs := range map[string]int{"alive": 1, "plain": 1, "service": 2, "killed": 1, "graceful": 2, "finished": 2} {
 		awaitText(t, filepath.Join(project, name), strings.Repeat("ran\n", runs))
 	}
+}
+
+func TestRestoreKeepsTheInterpreter(t *testing.T) {
+	ownRecords(t)
+	prefix, path := t.TempDir(), os.Getenv("PATH")
+	writeText(t, prefix+"/lib/python3.99/os.py", "")
+	require.NoError(t, os.Chmod(writeText(t, prefix+"/bin/python3.99", "#!/bin/sh\necho mine; exec sleep 600\n"), 0o755))
+	require.NoError(t, os.Symlink("python3.99", prefix+"/bin/python3"))
+	t.Setenv("PATH", prefix+"/bin:"+path)
+	id := detach(t, "--auto-start", "--runtime", "python", "--", "-c", "print('other')")
+	t.Setenv("PATH", path)
+	restart := func(logged string) {
+		eventually(t, logged, func() bool { return cli(t, "logs", id).stdout == logged })
+		crashSupervisor(t, id)
+		cli(t, "restore").ok(t)
+	}
+	restart("mine\n")
+	eventually(t, "the second run", func() bool { return strings.Count(cli(t, "logs", id).stdout, "\n") == 2 })
+	require.NoError(t, os.Remove(prefix+"/bin/python3.99"))
+	restart("mine\nmine\n")
+	assert.Equal(t, "mine\nmine\nother", cli(t, "logs", "-f", id).ok(t))
 }
 
 func TestConcurrentRestoresStartOneCopy(t *testing.T) {
