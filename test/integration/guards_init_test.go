@@ -92,8 +92,8 @@ func TestGuardKeepsInitsLimitsUnderAnotherListener(t *testing.T) {
 // On Linux 6.12, a signal that one of init's threads has blocked is fatal unless it is ignored.
 func TestGuardInitSurvivesAFloodOfSignals(t *testing.T) {
 	const flood = `perl -e 'my $signal = fork ? "TERM" : "URG"; kill $signal, 1 for 1..20000; wait'`
-	assert.Equal(t, "SigIgn:\t0000000000000000\nSigCgt:\t0000000000000000",
-		runShell(t, flood+"; grep SigIgn /proc/self/status; grep SigCgt /proc/1/status").ok(t))
+	const ofCommand, ofInit = "SigIgn:\t0000000000000000\n", "SigIgn:\tfffffffff780feff\nSigCgt:\t0000000000000000"
+	assert.Equal(t, ofCommand+ofInit, runShell(t, flood+"; grep SigIgn /proc/self/status; grep -E 'Sig(Ign|Cgt)' /proc/1/status").ok(t))
 }
 
 // PTRACE_TRACEME makes init the tracer, which is then told of every stop.

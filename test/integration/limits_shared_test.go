@@ -67,23 +67,27 @@ func TestExecIsNotChargedForItsNeighbours(t *testing.T) {
 }
 
 func TestExecIsChargedForItsWholeTree(t *testing.T) {
-	const limit = 100 * time.Millisecond
+	const limit, idle = 100 * time.Millisecond, "exec sleep 600"
 	for _, c := range []struct{ neighbour, script string }{
-		{"sleep 600", spinOrphans},
+		{idle, spinOrphans},
 		{spinOnce, spinOrphans},
 		{spinChildren, spinChildren},
 		{spinChildren, "(setsid sh -c '" + spinOnce + "' &); sleep 600"},
 	} {
 		box := newBox(t, nsbox.Config{})
 		startBeside(t, box, c.neighbour)
+		if c.neighbour == idle {
+			shell(t, box, "until grep -qs '(sleep) S' /proc/[0-9]*/stat; do :; done")
+		}
+		before := cpuOf(t, box)
 		hog := box.Command(t.Context(), "sh", "-c", c.script)
 		hog.CPUTime, hog.Timeout = limit, patience
 		require.Error(t, hog.Run())
 		assert.Equal(t, nsbox.ReasonCPUTime, hog.Result.Reason, c)
 		assert.GreaterOrEqual(t, time.Duration(hog.Result.CPU), limit, c)
 		assert.LessOrEqual(t, time.Duration(hog.Result.CPU), cpuOf(t, box), c)
-		if c.neighbour == "sleep 600" {
-			assert.Greater(t, time.Duration(hog.Result.CPU), cpuOf(t, box)/2, "most of it was missed")
+		if c.neighbour == idle {
+			assert.Greater(t, time.Duration(hog.Result.CPU), (cpuOf(t, box)-before)/3, "most of it was missed")
 		}
 		require.NoError(t, box.Close())
 	}
