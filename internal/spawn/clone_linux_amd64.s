@@ -33,8 +33,7 @@ child:
 	CMPQ	-8(R12), $0
 	JNE	child
 
-failed:
 	MOVQ	$127, DI
 	MOVQ	$SYS_exit_group, AX
 	SYSCALL
-	JMP	failed
+	UD2 // a seccomp profile has refused the exit

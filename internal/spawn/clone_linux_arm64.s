@@ -31,8 +31,7 @@ child:
 	MOVD	-8(R9), R0
 	CBNZ	R0, child
 
-failed:
 	MOVD	$127, R0
 	MOVD	$SYS_exit_group, R8
 	SVC
-	B	failed
+	UNDEF // a seccomp profile has refused the exit

@@ -3,8 +3,10 @@
 package integration
 
 import (
+	"context"
 	"encoding/json"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	docker "github.com/moby/profiles/seccomp"
@@ -46,6 +48,14 @@ func TestSeccompProfileCannotAllowSetIDOnTheHost(t *testing.T) {
 	assert.Equal(t, "set", shell(t, newBox(t, config), script))
 	config.ProjectDir = t.TempDir()
 	assert.Equal(t, "refused", shell(t, newBox(t, config), script))
+}
+
+func TestSeccompProfileThatRefusesEvenToExit(t *testing.T) {
+	if config, ok := withProfile(t, `{"defaultAction": "SCMP_ACT_ERRNO"}`); ok {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		require.ErrorIs(t, newBox(t, config).Command(ctx, "true").Run(), syscall.EPERM)
+	}
 }
 
 // Docker's profile refuses clone3 and unshare, which starting a command needs.
