@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"strconv"
+	"strings"
 	"syscall"
 )
 
@@ -29,6 +30,12 @@ type PutOptions struct {
 // that fails midway, the file stays as it was. That cannot hold for a name that
 // is a link or lies in a read-only directory, which is written in place.
 func (s *Sandbox) Put(name string, content io.Reader, options PutOptions) (err error) {
+	if rest, ok := strings.CutPrefix(name, "~/"); ok {
+		// A directory of that name is never what was meant, and is dangerous to remove.
+		if _, err := s.Lstat("~"); errors.Is(err, fs.ErrNotExist) {
+			return invalid("path", "~ is not expanded; write "+printable(s.env.get("HOME")+"/"+rest))
+		}
+	}
 	if parent, _ := path.Split(name); parent != "" {
 		if err := s.MkdirAll(parent, 0o777); err != nil {
 			return err

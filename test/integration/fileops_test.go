@@ -48,6 +48,14 @@ func TestReadLines(t *testing.T) {
 	assert.ErrorIs(t, err, syscall.EFBIG)
 }
 
+func TestPutMakesNoDirectoryOfATilde(t *testing.T) {
+	box := newBox(t, nsbox.Config{})
+	require.ErrorContains(t, box.Put("~/a/b", strings.NewReader(""), nsbox.PutOptions{}), "write /home/sandbox/a/b")
+	assert.Empty(t, shell(t, box, "ls"))
+	require.NoError(t, box.Put("./~/a", strings.NewReader(""), nsbox.PutOptions{}))
+	require.NoError(t, box.Put("~/b", strings.NewReader(""), nsbox.PutOptions{}))
+}
+
 func TestEditReplacesExactly(t *testing.T) {
 	box := newBox(t, nsbox.Config{Limits: nsbox.Limits{Disk: 1 << 20}})
 	for _, c := range []struct {
