@@ -169,7 +169,7 @@ func (w *Writer) rotate() error {
 
 func (w *Writer) Write(data []byte) (int, error) {
 	for rest := data; len(rest) > 0; {
-		if w.room == 0 {
+		if w.room == 0 || w.deleted() {
 			w.note(w.rotate())
 		}
 		part := rest[:min(int64(len(rest)), w.room)]
@@ -180,6 +180,12 @@ func (w *Writer) Write(data []byte) (int, error) {
 		rest, w.room = rest[len(part):], w.room-int64(len(part))
 	}
 	return len(data), nil
+}
+
+// deleted reports whether the open file has lost its name, as to a git clean.
+func (w *Writer) deleted() bool {
+	var stat unix.Stat_t
+	return w.file != nil && unix.Fstat(int(w.file.Fd()), &stat) == nil && stat.Nlink == 0
 }
 
 func (w *Writer) note(err error) {

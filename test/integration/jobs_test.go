@@ -133,6 +133,12 @@ func TestLogsAreRotatedAndCapped(t *testing.T) {
 	assert.True(t, strings.HasSuffix(output, "\x00the end\n"))
 }
 
+func TestLogsGoOnAfterTheWorkloadDeletesThem(t *testing.T) {
+	ownRecords(t)
+	id := detach(t, "-w", t.TempDir(), "sh", "-c", "rm -r logs; echo out; echo err >&2")
+	assert.Equal(t, outcome{"out\n", "err\n", 0}, cli(t, "logs", "-f", id))
+}
+
 func TestLogsFollowNoPlantedLink(t *testing.T) {
 	ownRecords(t)
 	project, outside := t.TempDir(), t.TempDir()
@@ -143,7 +149,8 @@ func TestLogsFollowNoPlantedLink(t *testing.T) {
 	id := detach(t, "-w", project, "sh", "-ec", plant, victim)
 	cli(t, "wait", id).ok(t)
 	require.Equal(t, "private", readText(t, project+"/logs/stdout_"+id+"_0001.log"), "the link leads there, and nothing was written")
-	assert.Equal(t, outcome{"second\n", "", 0}, cli(t, "logs", id))
+	logged := cli(t, "logs", id)
+	assert.Equal(t, outcome{"second\n", "", 0}, outcome{strings.TrimLeft(logged.stdout, "\x00"), logged.stderr, logged.code})
 
 	id = detach(t, "-w", project, "sh", "-ec", `rm -r logs; ln -s "$0" logs; head -c 9M /dev/zero`, outside)
 	cli(t, "wait", id).ok(t)
