@@ -162,6 +162,8 @@ func (s *share) inspect() (err error) {
 		return invalid("source", "it would expose the host's processes or cgroups; the sandbox has its own")
 	case kind == unix.S_IFCHR || kind == unix.S_IFBLK:
 		return invalid("source", "it is a device; pass it with --device")
+	case filesystem.Type == unix.PIPEFS_MAGIC:
+		return invalid("source", "it is a pipe, which cannot be mounted; save it to a file, or give it as stdin")
 	}
 	socket, err := s.controlSocket(kind == unix.S_IFSOCK)
 	if socket != "" {

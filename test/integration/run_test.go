@@ -88,6 +88,7 @@ func TestRunRefusesBadInputAndLeavesNothing(t *testing.T) {
 		{[]string{"--cpus", "1"}, []string{"did you mean --cpu?"}},
 		{[]string{"--runtime", "python", "-c", "1"}, []string{"put -- before"}},
 		{[]string{"--memory", "lots"}, []string{"lots"}},
+		{[]string{"--ro", "/dev/stdout:/pipe"}, []string{"it is a pipe"}},
 		{[]string{"--ro", "/:/host"}, []string{"whole root"}},
 		{[]string{"--ro", "/tmp/..:/host"}, []string{"whole root"}},
 		{[]string{"--ro", "/proc:/host"}, []string{"host's processes"}},
