@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/nsbox/nsbox/internal/record"
-	"github.com/nsbox/nsbox/pkg/runtimes"
 	"github.com/nsbox/nsbox/internal/shortage"
+	"github.com/nsbox/nsbox/pkg/runtimes"
 )
 
 // A sandboxRecord is what is stored about a detached sandbox. Only the holder
