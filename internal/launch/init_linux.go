@@ -17,9 +17,6 @@ import (
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
-const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWPID | unix.CLONE_NEWNS |
-	unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
-
 // initEnv is all of init's environment.
 var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=1", "GOTRACEBACK=none"}
 
@@ -38,9 +35,10 @@ type Init struct {
 	crash    string
 }
 
-// Start starts init, in the v2 cgroup cgroupDir unless that is -1. Init then
-// waits for MapUser and Setup. The caller must call Close.
-func Start(cgroupDir int) (_ *Init, err error) {
+// Start starts init, in the v2 cgroup cgroupDir unless that is -1, and calls
+// meanwhile while the kernel makes the namespaces. Init then waits for MapUser
+// and Setup. The caller must call Close.
+func Start(cgroupDir int, meanwhile func()) (_ *Init, err error) {
 	p := &Init{Client: &Client{}, done: make(chan struct{})}
 	peers := [3]int{-1, -1, -1}
 	defer func() {
@@ -56,15 +54,16 @@ func Start(cgroupDir int) (_ *Init, err error) {
 		}
 	}
 	files := []int{peers[0], peers[1], peers[0], peers[2]}
+	meanwhile = sync.OnceFunc(meanwhile)
 	path, direct := programPath()
 	if direct {
-		err = p.clone(cgroupDir, files, path)
+		err = p.clone(cgroupDir, files, path, meanwhile)
 	}
 	// In its new user namespace, even root cannot enter another user's home.
 	if step := (*Error)(nil); !direct || errors.As(err, &step) && step.Step == stepExecute && errors.Is(err, unix.EACCES) {
 		var program int
 		if program, err = sealedProgram(); err == nil {
-			err = p.clone(cgroupDir, append(files, program), "")
+			err = p.clone(cgroupDir, append(files, program), "", meanwhile)
 		}
 	}
 	if err != nil {
@@ -79,14 +78,16 @@ const (
 )
 
 // clone runs path, or if that is empty the last of files.
-func (p *Init) clone(cgroupDir int, files []int, path string) error {
+func (p *Init) clone(cgroupDir int, files []int, path string, meanwhile func()) error {
 	const usualSteps = 32
-	child := spawn.New(namespaces|unix.CLONE_PIDFD, usualSteps)
+	child := spawn.New(unix.CLONE_NEWUSER|unix.CLONE_NEWPID|unix.CLONE_PIDFD, usualSteps)
 	if cgroupDir >= 0 {
 		child.IntoCgroup(cgroupDir)
 	}
 	child.Call("create a session for", unix.SYS_SETSID)
 	child.Files(files)
+	// Not in the clone, which would keep the caller from its own work.
+	child.Call(StepNamespaces, unix.SYS_UNSHARE, unix.CLONE_NEWNS|unix.CLONE_NEWNET|unix.CLONE_NEWIPC|unix.CLONE_NEWUTS)
 	// Only a process of the pid namespace can make its procfs, and the stage is none.
 	proc := child.String("proc")
 	child.Call(stepProc, unix.SYS_MOUNT, proc, child.String("/proc"), proc, unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC)
@@ -101,7 +102,7 @@ func (p *Init) clone(cgroupDir int, files []int, path string) error {
 	}
 	child.Call(stepExecute, unix.SYS_EXECVEAT, uintptr(len(files)-1), child.String(path),
 		child.Strings([]string{"nsbox-init"}), child.Strings(initEnv), unix.AT_EMPTY_PATH)
-	failure := child.Start()
+	failure := child.StartBeside(meanwhile)
 	if failure == nil {
 		_, _ = unix.FcntlInt(uintptr(child.PidFD()), unix.F_SETFL, unix.O_NONBLOCK)
 		p.Pid, p.pidfd = child.Pid(), os.NewFile(uintptr(child.PidFD()), "init")
@@ -112,8 +113,11 @@ func (p *Init) clone(cgroupDir int, files []int, path string) error {
 	}
 	child.Reap()
 	reexec.CloseAll(child.PidFD())
-	if failure.Step == stepProc {
+	switch failure.Step {
+	case stepProc:
 		path = "/proc"
+	case StepNamespaces:
+		path = ""
 	}
 	return &Error{Step: failure.Step, Path: path, Err: failure.Errno}
 }

@@ -6,7 +6,6 @@
 package spawn
 
 import (
-	"runtime"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -79,6 +78,9 @@ type Process struct {
 	keep  []unsafe.Pointer
 	pid   int32
 	pidfd int32
+
+	// sharing is cleared by the kernel when the child lets go of our memory.
+	sharing atomic.Uint32
 }
 
 // New prepares a child that is cloned with these further flags.
@@ -86,8 +88,9 @@ func New(flags uint64, usualSteps int) *Process {
 	p := &Process{pidfd: -1}
 	p.steps, p.names = make([]step, 0, usualSteps), make([]string, 0, usualSteps)
 	// Without handlers, no signal can run Go code on the shared stack.
-	p.args.flags = flags | unix.CLONE_VM | unix.CLONE_VFORK | unix.CLONE_CLEAR_SIGHAND | unix.CLONE_PARENT_SETTID
+	p.args.flags = flags | unix.CLONE_VM | unix.CLONE_CLEAR_SIGHAND | unix.CLONE_PARENT_SETTID | unix.CLONE_CHILD_CLEARTID
 	p.args.parentTID = uint64(Pointer(p, &p.pid))
+	p.args.childTID = uint64(Pointer(p, &p.sharing))
 	p.args.pidfd = uint64(Pointer(p, &p.pidfd))
 	return p
 }
@@ -179,8 +182,11 @@ func (p *Process) Capabilities(effective, permitted, inheritable uint32) {
 
 // Start clones the child, and returns once it has executed a program or ended.
 // Unless the failed step is StepClone, the caller must reap it, with __WALL or by Reap.
-func (p *Process) Start() *Error {
-	if failure := p.Run(); failure != nil && failure.Errno != unix.ECANCELED {
+func (p *Process) Start() *Error { return p.StartBeside(nil) }
+
+// StartBeside is Start, and calls meanwhile while the child runs its steps.
+func (p *Process) StartBeside(meanwhile func()) *Error {
+	if failure := p.RunBeside(meanwhile); failure != nil && failure.Errno != unix.ECANCELED {
 		return failure
 	}
 	return nil // if it was killed on the way, its status will tell
@@ -188,12 +194,23 @@ func (p *Process) Start() *Error {
 
 // Run is Start for a child that executes no program. If it is killed, the step
 // that it had reached fails with ECANCELED.
-func (p *Process) Run() *Error {
+func (p *Process) Run() *Error { return p.RunBeside(nil) }
+
+// RunBeside is Run, and calls meanwhile while the child runs its steps.
+func (p *Process) RunBeside(meanwhile func()) *Error {
 	p.Call("exit", unix.SYS_EXIT_GROUP)
-	result := clone(&p.args, unsafe.Sizeof(p.args), &p.steps[0])
-	runtime.KeepAlive(p)
-	if result < 0 {
+	if meanwhile == nil {
+		p.args.flags |= unix.CLONE_VFORK
+	}
+	p.sharing.Store(1)
+	if result := clone(&p.args, unsafe.Sizeof(p.args), &p.steps[0]); result < 0 {
 		return &Error{Step: StepClone, Errno: syscall.Errno(-result)}
+	}
+	if meanwhile != nil {
+		func() {
+			defer p.await() // even after a panic, the steps must outlive the child
+			meanwhile()
+		}()
 	}
 	for i := range len(p.steps) - 1 {
 		if errno := p.steps[i].failure(); errno != 0 {
@@ -201,6 +218,13 @@ func (p *Process) Run() *Error {
 		}
 	}
 	return nil
+}
+
+func (p *Process) await() {
+	const futexWait = 0
+	for p.sharing.Load() != 0 {
+		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&p.sharing)), futexWait, 1, 0, 0, 0)
+	}
 }
 
 // Result returns what the step with this index returned: for a failure, or if it

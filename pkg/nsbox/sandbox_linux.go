@@ -141,15 +141,11 @@ func (s *Sandbox) startInit(b *blueprint) (err error) {
 		}
 		cgroupDir = s.group.InitFD()
 	}
-	// The kernel takes a while over the namespaces.
-	meanwhile := make(chan error, 1)
-	go func() {
-		meanwhile <- cmp.Or(s.createGroup(), planSystem(b))
-	}()
-	if s.init, err = launch.Start(cgroupDir); err == nil {
+	var ownErr error
+	if s.init, err = launch.Start(cgroupDir, func() { ownErr = cmp.Or(s.createGroup(), planSystem(b)) }); err == nil {
 		s.client = s.init.Client
 	}
-	return cmp.Or(err, <-meanwhile)
+	return cmp.Or(err, ownErr)
 }
 
 var system struct {
