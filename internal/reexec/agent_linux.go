@@ -128,6 +128,10 @@ func (q *question) setLimit(memory int) error {
 		return unix.EFAULT
 	}
 	pid := q.integer(0)
+	// Before the next check, or a free pid could become one of init's threads after it.
+	if _, err := unix.Getpgid(pid); err != nil {
+		return err
+	}
 	if pid == 0 || unix.Tgkill(1, pid, 0) == nil {
 		return unix.EPERM
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nsbox/nsbox/pkg/cgroup"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -16,14 +17,17 @@ func samples() (filled, empty []Message) {
 		&Setup{
 			Plan:      rootfs.Plan{{Kind: rootfs.Bind, Target: "/a", Source: "/b", Tree: 9, Data: "\x00", Size: 1 << 40, Mode: 0o755, Writable: true}},
 			LeaveRoot: true, Filter: []byte{0, 1}, CgroupDir: -1, CgroupTasks: []int{4, 5},
-			CPU: Counter{6, "usage_usec", 1000}, PeakMemory: Counter{FD: -1}, OOMKills: Counter{FD: 7}, MaxData: 8,
+			MaxData: 8, Counters: cgroup.Counters{
+				CPU: cgroup.Counter{FD: 6, Key: "usage_usec", Scale: 1000}, PeakMemory: cgroup.Counter{FD: -1}, OOMKills: cgroup.Counter{FD: 7},
+			},
 		},
 		&Start{Session: 3, Args: []string{"a", ""}, Env: []string{"A=b"}, Dir: "/", Files: []int{0, -1, 2}, Rows: 1, Cols: 2, Clocks: Clocks{1, 2}, Last: true},
+		&Staged{Ops: 2},
 		&Control{Action: Rearm, Signal: 9, Clocks: Clocks{3, 4}},
 		&Exit{Verdict: Killed, Status: 9, Wall: 1, CPU: 2, PeakMemory: 3},
 		&Call{ReplyTo: 3, Op: Chtimes, Path: "a", Other: "b", Numbers: []int64{KeepTime, 1}, FDs: []int{4}},
 		&Reply{Step: "a", Path: "b", Errno: 2, FDs: []int{3}},
-	}, []Message{&Setup{}, &Start{}, &Control{}, &Exit{}, &Call{}, &Reply{}}
+	}, []Message{&Setup{}, &Start{}, &Staged{}, &Control{}, &Exit{}, &Call{}, &Reply{}}
 }
 
 func TestMessagesSurviveTheWire(t *testing.T) {

@@ -3,8 +3,6 @@ package reexec
 import (
 	"errors"
 	"runtime"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/internal/spawn"
+	"github.com/nsbox/nsbox/pkg/cgroup"
 )
 
 // A command is one that init started: its clocks, its verdict and its session.
@@ -117,7 +116,7 @@ func (c *command) arm(clocks Clocks, measure bool) {
 		return
 	}
 	if measure {
-		c.before = usage{c.setup.CPU.read(), c.setup.PeakMemory.read(), c.setup.OOMKills.read()}
+		c.before = usage{read(c.setup.CPU), read(c.setup.PeakMemory), read(c.setup.OOMKills)}
 	}
 	c.clocks, c.meter = clocks, meter{total: time.Duration(c.before.cpu)}
 	if clocks.CPU > 0 && c.shared.Load() {
@@ -131,7 +130,7 @@ func (c *command) arm(clocks Clocks, measure bool) {
 // measure returns the CPU time that the command has used so far.
 func (c *command) measure() time.Duration {
 	// Read first: if the command is still alone afterwards, it is all its own.
-	total := time.Duration(c.setup.CPU.read())
+	total := time.Duration(read(c.setup.CPU))
 	if c.shared.Load() {
 		c.meter.look(c.process.Pid(), total, &c.tally.turnover)
 	} else {
@@ -293,9 +292,9 @@ func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
 func (c *command) report() {
 	status, alone := unix.WaitStatus(c.exit.Status), !c.shared.Load()
 	if alone && c.setup.CPU.FD >= 0 {
-		c.exit.CPU = time.Duration(c.setup.CPU.read() - c.before.cpu)
+		c.exit.CPU = time.Duration(read(c.setup.CPU) - c.before.cpu)
 	}
-	if peak := c.setup.PeakMemory.read(); alone && peak > 0 && (c.first || peak > c.before.peak) {
+	if peak := read(c.setup.PeakMemory); alone && peak > 0 && (c.first || peak > c.before.peak) {
 		c.exit.PeakMemory = peak
 	}
 	switch {
@@ -321,12 +320,12 @@ func (c *command) report() {
 // the marks, and each kill is blamed once.
 func (c *command) ranOutOfMemory(status unix.WaitStatus, alone bool) bool {
 	if alone {
-		return c.setup.OOMKills.read() > c.before.oomKills
+		return read(c.setup.OOMKills) > c.before.oomKills
 	}
 	const killedChild = 128 + int(unix.SIGKILL)
 	marked := status.Signal() == unix.SIGKILL && !c.sentKill || status.ExitStatus() == killedChild
 	blamed := max(c.before.oomKills, c.tally.blamedKills.Load())
-	if !marked || c.setup.OOMKills.read() <= blamed {
+	if !marked || read(c.setup.OOMKills) <= blamed {
 		return false
 	}
 	c.tally.blamedKills.Store(blamed + 1)
@@ -334,26 +333,13 @@ func (c *command) ranOutOfMemory(status unix.WaitStatus, alone bool) bool {
 }
 
 // read returns the counter's value, or 0 if there is no counter.
-func (c Counter) read() int64 {
-	if c.FD < 0 {
+func read(counter cgroup.Counter) int64 {
+	if counter.FD < 0 {
 		return 0
 	}
-	var buffer [512]byte
-	n, err := unix.Pread(c.FD, buffer[:], 0)
+	value, err := counter.Read()
 	if err != nil {
 		die("read a cgroup counter", err)
 	}
-	for line := range strings.Lines(string(buffer[:n])) {
-		if c.Key != "" {
-			var found bool
-			if line, found = strings.CutPrefix(line, c.Key+" "); !found {
-				continue
-			}
-		}
-		if value, err := strconv.ParseInt(strings.TrimSpace(line), 10, 64); err == nil {
-			return value * c.Scale
-		}
-	}
-	die("read a cgroup counter", ErrMalformed)
-	return 0
+	return value
 }

@@ -4,6 +4,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nsbox/nsbox/pkg/cgroup"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -34,17 +35,10 @@ type Setup struct {
 	CgroupDir   int
 	CgroupTasks []int
 
-	CPU, PeakMemory, OOMKills Counter
+	cgroup.Counters
 
 	// MaxData and MaxProcesses are rlimits for commands. Zero means none.
 	MaxData, MaxProcesses int64
-}
-
-// A Counter is a number in an open cgroup file: the one after Key, times Scale.
-type Counter struct {
-	FD    int
-	Key   string
-	Scale int64
 }
 
 func (m *Setup) code(c *codec) {
@@ -54,7 +48,7 @@ func (m *Setup) code(c *codec) {
 	c.bytes(&m.CommandFilter)
 	c.fd(&m.CgroupDir)
 	list(c, &m.CgroupTasks, (*codec).fd)
-	for _, counter := range []*Counter{&m.CPU, &m.PeakMemory, &m.OOMKills} {
+	for _, counter := range []*cgroup.Counter{&m.CPU, &m.PeakMemory, &m.OOMKills} {
 		c.fd(&counter.FD)
 		c.text(&counter.Key)
 		number(c, &counter.Scale)

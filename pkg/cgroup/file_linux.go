@@ -3,7 +3,6 @@ package cgroup
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -125,7 +124,7 @@ func ignoreMissing(err error) error {
 }
 
 // Read returns the counter's value. If the host has no such counter, the error
-// is [errors.ErrUnsupported].
+// is [errors.ErrUnsupported]. Init calls it before this package is initialised.
 func (c Counter) Read() (int64, error) {
 	if c.FD < 0 {
 		return 0, errors.ErrUnsupported
@@ -133,7 +132,7 @@ func (c Counter) Read() (int64, error) {
 	var buf [512]byte
 	n, err := unix.Pread(c.FD, buf[:], 0)
 	if err != nil {
-		return 0, os.NewSyscallError("read cgroup counter", err)
+		return 0, os.NewSyscallError("pread", err)
 	}
 	return c.parse(buf[:n])
 }
@@ -150,5 +149,5 @@ func (c Counter) parse(data []byte) (int64, error) {
 		value, err := strconv.ParseInt(string(bytes.TrimSpace(line)), 10, 64)
 		return value * c.Scale, err
 	}
-	return 0, fmt.Errorf("cgroup counter %q is missing", c.Key)
+	return 0, errors.New("cgroup counter " + c.Key + " is missing")
 }

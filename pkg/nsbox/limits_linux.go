@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nsbox/nsbox/internal/reexec"
 	"github.com/nsbox/nsbox/pkg/cgroup"
 	"github.com/nsbox/nsbox/pkg/netfilter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
@@ -64,10 +63,7 @@ func (s *Sandbox) createGroup() (err error) {
 
 func (s *Sandbox) applyLimits(b *blueprint) error {
 	b.setup.CgroupDir, b.setup.CgroupTasks = s.group.Entry()
-	counters := s.group.Counters()
-	b.setup.CPU = reexec.Counter(counters.CPU)
-	b.setup.PeakMemory = reexec.Counter(counters.PeakMemory)
-	b.setup.OOMKills = reexec.Counter(counters.OOMKills)
+	b.setup.Counters = s.group.Counters()
 	for _, view := range s.group.Views() {
 		op := rootfs.Op{Kind: rootfs.Bind, Source: view.Source, Target: view.Target, Optional: true, IsFile: view.IsFile}
 		b.root.Extra = append(b.root.Extra, op)
