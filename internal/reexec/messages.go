@@ -27,6 +27,9 @@ type Setup struct {
 	// and DropGroups makes it shed supplementary groups first.
 	LeaveRoot, DropGroups bool
 
+	// Standby makes init clone the first command at once, and hold it until it is asked for.
+	Standby bool
+
 	// Filter binds every command. CommandFilter, if any, is loaded on top just
 	// before each is executed, so it need not allow what init does.
 	Filter, CommandFilter []byte
@@ -43,7 +46,7 @@ type Setup struct {
 
 func (m *Setup) code(c *codec) {
 	list(c, (*[]rootfs.Op)(&m.Plan), codeOp)
-	c.bools(&m.LeaveRoot, &m.DropGroups)
+	c.bools(&m.LeaveRoot, &m.DropGroups, &m.Standby)
 	c.bytes(&m.Filter)
 	c.bytes(&m.CommandFilter)
 	c.fd(&m.CgroupDir)

@@ -2,7 +2,6 @@ package reexec
 
 import (
 	"errors"
-	"io"
 	"slices"
 	"sync"
 
@@ -38,21 +37,6 @@ func (s *server) serve() {
 	s.watch(callsFD, s.acceptCall)
 	go s.reap()
 	s.dispatch()
-}
-
-// acceptStarts starts commands, on the thread that holds the filter.
-func (s *server) acceptStarts() {
-	for {
-		var request Start
-		err := Receive(startsFD, &request)
-		if errors.Is(err, io.EOF) {
-			s.shutDown()
-		}
-		// A bad request's session is closed by now, which tells its sender.
-		if err == nil {
-			s.start(&request)
-		}
-	}
 }
 
 // watch calls ready, which must not block, whenever fd can be read.

@@ -2,6 +2,7 @@ package reexec
 
 import (
 	"errors"
+	"io"
 	"path"
 	"slices"
 	"strings"
@@ -11,15 +12,54 @@ import (
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
-// start runs one command and replies on its session.
-func (s *server) start(request *Start) {
+// acceptStarts starts commands for ever. It runs on the thread that holds the
+// filter, which alone may clone them.
+func (s *server) acceptStarts() {
+	if s.setup.Standby {
+		s.useStandby()
+	}
+	for {
+		s.acceptStart(s.newProcess())
+	}
+}
+
+// useStandby clones the first command before it is asked for.
+func (s *server) useStandby() {
+	const otherSteps = 16
+	standby := s.newProcess()
+	if standby.Hold(2*MaxFDs+otherSteps) != nil {
+		return
+	}
+	// After a long wait the runtime preempts a goroutine, and a locked one slowly.
+	used := make(chan struct{})
+	go func() {
+		for !s.acceptStart(standby) {
+		}
+		close(used)
+	}()
+	<-used
+}
+
+// acceptStart waits for a request, and reports whether that used process.
+func (s *server) acceptStart(process *spawn.Process) bool {
+	var request Start
+	err := Receive(startsFD, &request)
+	if errors.Is(err, io.EOF) {
+		s.shutDown()
+	}
+	// A bad request's session is closed by now, which tells its sender.
+	return err == nil && s.start(&request, process)
+}
+
+// start runs one command and replies on its session. It reports whether it used process.
+func (s *server) start(request *Start, process *spawn.Process) bool {
 	defer CloseAll(request.Files...)
-	process, master, filler, err := s.prepareProcess(request)
+	master, filler, err := s.addCommand(process, request)
 	defer CloseAll(master, filler)
 	if err != nil {
 		_ = Send(request.Session, replyTo(err))
 		CloseAll(request.Session)
-		return
+		return false
 	}
 	// Registered first, because a workload can stop the child before it executes.
 	c := s.register(request, process)
@@ -41,34 +81,11 @@ func (s *server) start(request *Start) {
 		c.reported()
 	}
 	s.wakeReaper()
+	return true
 }
 
-// prepareProcess also returns the descriptors that it opened, or -1: a
-// terminal's master, and what stands in for the files not given.
-func (s *server) prepareProcess(request *Start) (process *spawn.Process, master, filler int, err error) {
-	master, filler = -1, -1
-	if len(request.Args) == 0 {
-		return nil, master, filler, failed(StepExecute, "", unix.ENOENT)
-	}
-	program, err := lookPath(request)
-	if err != nil {
-		return nil, master, filler, failed(StepExecute, request.Args[0], err)
-	}
-	if request.Terminal {
-		master, filler, err = openTerminal(request.Rows, request.Cols)
-	} else if slices.Contains(request.Files, -1) {
-		filler, err = unix.Open("/dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
-	}
-	if err != nil {
-		return nil, master, filler, failed("open streams for", request.Args[0], err)
-	}
-	files := slices.Clone(request.Files)
-	for i, fd := range files {
-		if fd < 0 {
-			files[i] = filler
-		}
-	}
-
+// newProcess returns a process with the steps that every command begins with.
+func (s *server) newProcess() *spawn.Process {
 	const usualSteps = 80
 	p := spawn.New(0, usualSteps)
 	addDefaultSignals(p)
@@ -77,6 +94,38 @@ func (s *server) prepareProcess(request *Start) (process *spawn.Process, master,
 	// descendant can leave the namespace, so it also marks the command's tree.
 	p.Call("create a cgroup namespace for", unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP)
 	p.Call("create a session for", unix.SYS_SETSID)
+	return p
+}
+
+// addCommand adds the rest, or on an error nothing. It returns the descriptors that
+// it opened, or -1: a terminal's master, and what stands in for the files not given.
+func (s *server) addCommand(p *spawn.Process, request *Start) (master, filler int, err error) {
+	master, filler = -1, -1
+	if len(request.Args) == 0 {
+		return master, filler, failed(StepExecute, "", unix.ENOENT)
+	}
+	if len(request.Files) > MaxFDs {
+		return master, filler, failed("pass descriptors to", request.Args[0], unix.EMFILE)
+	}
+	program, err := lookPath(request)
+	if err != nil {
+		return master, filler, failed(StepExecute, request.Args[0], err)
+	}
+	if request.Terminal {
+		master, filler, err = openTerminal(request.Rows, request.Cols)
+	} else if slices.Contains(request.Files, -1) {
+		filler, err = unix.Open("/dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	}
+	if err != nil {
+		return master, filler, failed("open streams for", request.Args[0], err)
+	}
+	files := slices.Clone(request.Files)
+	for i, fd := range files {
+		if fd < 0 {
+			files[i] = filler
+		}
+	}
+
 	if request.Terminal {
 		p.Call("attach a terminal to", unix.SYS_IOCTL, uintptr(filler), unix.TIOCSCTTY)
 	}
@@ -88,7 +137,7 @@ func (s *server) prepareProcess(request *Start) (process *spawn.Process, master,
 		p.Call("load the seccomp profile for", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, spawn.Pointer(p, bpfProgram(filter)))
 	}
 	p.Call(StepExecute, unix.SYS_EXECVE, p.String(program), p.Strings(request.Args), p.Strings(request.Env))
-	return p, master, filler, nil
+	return master, filler, nil
 }
 
 func (s *server) addLimits(p *spawn.Process) {

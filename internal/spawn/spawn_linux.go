@@ -81,6 +81,9 @@ type Process struct {
 
 	// sharing is cleared by the kernel when the child lets go of our memory.
 	sharing atomic.Uint32
+
+	// After Hold, the child waits to read release at the last of its heldSteps.
+	heldSteps, release int
 }
 
 // New prepares a child that is cloned with these further flags.
@@ -125,6 +128,9 @@ func (p *Process) IntoCgroup(dir int) {
 
 // Call adds a system call, under the name that its failure will carry.
 func (p *Process) Call(name string, trap uintptr, args ...uintptr) {
+	if p.heldSteps > 0 && len(p.steps) == cap(p.steps) {
+		panic("spawn: no room for a step where the child would find it")
+	}
 	s := step{trap: trap, result: -int64(unix.ECANCELED)}
 	copy(s.args[:], args)
 	p.steps = append(p.steps, s)
@@ -179,67 +185,3 @@ func (p *Process) Capabilities(effective, permitted, inheritable uint32) {
 	data := &[2]unix.CapUserData{{Effective: effective, Permitted: permitted, Inheritable: inheritable}}
 	p.Call("set capabilities", unix.SYS_CAPSET, Pointer(p, header), Pointer(p, data))
 }
-
-// Start clones the child, and returns once it has executed a program or ended.
-// Unless the failed step is StepClone, the caller must reap it, with __WALL or by Reap.
-func (p *Process) Start() *Error { return p.StartBeside(nil) }
-
-// StartBeside is Start, and calls meanwhile while the child runs its steps.
-func (p *Process) StartBeside(meanwhile func()) *Error {
-	if failure := p.RunBeside(meanwhile); failure != nil && failure.Errno != unix.ECANCELED {
-		return failure
-	}
-	return nil // if it was killed on the way, its status will tell
-}
-
-// Run is Start for a child that executes no program. If it is killed, the step
-// that it had reached fails with ECANCELED.
-func (p *Process) Run() *Error { return p.RunBeside(nil) }
-
-// RunBeside is Run, and calls meanwhile while the child runs its steps.
-func (p *Process) RunBeside(meanwhile func()) *Error {
-	p.Call("exit", unix.SYS_EXIT_GROUP)
-	if meanwhile == nil {
-		p.args.flags |= unix.CLONE_VFORK
-	}
-	p.sharing.Store(1)
-	if result := clone(&p.args, unsafe.Sizeof(p.args), &p.steps[0]); result < 0 {
-		return &Error{Step: StepClone, Errno: syscall.Errno(-result)}
-	}
-	if meanwhile != nil {
-		func() {
-			defer p.await() // even after a panic, the steps must outlive the child
-			meanwhile()
-		}()
-	}
-	for i := range len(p.steps) - 1 {
-		if errno := p.steps[i].failure(); errno != 0 {
-			return &Error{p.names[i], errno, i, errno != unix.ECANCELED && p.steps[i].result < 0 && p.steps[i].tolerated == 0}
-		}
-	}
-	return nil
-}
-
-func (p *Process) await() {
-	const futexWait = 0
-	for p.sharing.Load() != 0 {
-		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&p.sharing)), futexWait, 1, 0, 0, 0)
-	}
-}
-
-// Result returns what the step with this index returned: for a failure, or if it
-// did not run, a negative number.
-func (p *Process) Result(index int) int64 { return p.steps[index].result }
-
-// Reap waits for the end of the child, if there is one.
-func (p *Process) Reap() {
-	for err := error(unix.EINTR); p.Pid() > 0 && err == unix.EINTR; {
-		_, err = unix.Wait4(p.Pid(), nil, unix.WALL, nil)
-	}
-}
-
-// Pid is the child's id, or 0 before it exists. It may be called during Start.
-func (p *Process) Pid() int { return int(atomic.LoadInt32(&p.pid)) }
-
-// PidFD is the descriptor that CLONE_PIDFD asked for.
-func (p *Process) PidFD() int { return int(p.pidfd) }

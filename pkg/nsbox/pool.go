@@ -108,8 +108,8 @@ func NewPool(ctx context.Context, config Config, options PoolOptions) (*Pool, er
 }
 
 // prepare makes a sandbox to hand out.
-func (p *Pool) prepare(ctx context.Context, config Config) (*Sandbox, error) {
-	box, err := create(ctx, config)
+func (p *Pool) prepare(ctx context.Context, config Config, ahead bool) (*Sandbox, error) {
+	box, err := (&Sandbox{pooled: ahead}).create(ctx, config)
 	if err != nil || p.options.Prepare == nil {
 		return box, err
 	}
@@ -129,7 +129,7 @@ func (p *Pool) prepareAhead(ctx context.Context) (*Sandbox, error) {
 		const headStart = 8 * time.Millisecond
 		time.Sleep(headStart)
 	}
-	box, err := p.prepare(ctx, p.config)
+	box, err := p.prepare(ctx, p.config, !warm)
 	if err != nil || !warm {
 		return box, err
 	}
@@ -182,26 +182,36 @@ func (p *Pool) get(ctx context.Context, config Config, fits bool) (*Sandbox, err
 		}
 	} else {
 		p.misses.Add(1)
-		box, err = p.prepare(ctx, config)
+		box, err = p.prepare(ctx, config, false)
 	}
 	if err != nil {
 		p.relinquish()
 		return nil, err
 	}
-	release := sync.OnceFunc(func() {
-		box.stop()
-		replace()
-		go func() {
-			defer p.relinquish()
-			_ = box.destroy() // what is left of a cgroup, a later start sweeps
-		}()
-	})
+	release := sync.OnceFunc(func() { p.retire(box, replace) })
 	stop := context.AfterFunc(p.lifetime, release)
 	box.release = func() {
 		stop()
 		release()
 	}
 	return box, nil
+}
+
+// retire ends a sandbox that was handed out, and orders another.
+func (p *Pool) retire(box *Sandbox, replace func()) {
+	finish := func() {
+		defer p.relinquish()
+		replace()
+		_ = box.destroy() // what is left of a cgroup, a later start sweeps
+	}
+	// That work would take the core from a caller who has a result to deliver.
+	const headStart = time.Millisecond
+	if !box.isEmpty() || len(p.slots) == cap(p.slots) {
+		box.stop()
+		go finish()
+	} else {
+		time.AfterFunc(headStart, finish)
+	}
 }
 
 // acquire takes a slot, for relinquish to give back.

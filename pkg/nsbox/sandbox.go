@@ -19,6 +19,9 @@ type Sandbox struct {
 	// first command then reports the rest of the set-up.
 	hurried bool
 
+	// pooled says that it will wait a while for its first command.
+	pooled bool
+
 	platform
 
 	// config has its defaults filled in.

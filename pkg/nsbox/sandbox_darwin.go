@@ -180,6 +180,8 @@ func (s *Sandbox) endProcesses() {
 	s.ended.Wait()
 }
 
+func (*Sandbox) isEmpty() bool { return false }
+
 func (s *Sandbox) alive() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

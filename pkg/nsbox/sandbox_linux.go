@@ -178,7 +178,7 @@ func (s *Sandbox) sendSetup(b *blueprint) error {
 			b.root.Extra = append(b.root.Extra, share.Op)
 		}
 	}
-	b.setup.Plan = rootfs.Compose(b.root)
+	b.setup.Plan, b.setup.Standby = rootfs.Compose(b.root), s.pooled
 	return s.init.Setup(&b.setup)
 }
 
@@ -195,6 +195,9 @@ func (s *Sandbox) endProcesses() {
 
 // stop orders the end of every process, without waiting.
 func (s *Sandbox) stop() { s.init.Stop() }
+
+// isEmpty reports whether every process is known to have ended.
+func (s *Sandbox) isEmpty() bool { return s.empty.Load() }
 
 func (s *Sandbox) alive() bool { return s.init.Alive() }
 

@@ -28,6 +28,7 @@ func (*Sandbox) changeLimits(_, _ Limits) error      { return errNoSandbox }
 func (*Sandbox) start(*Cmd) (process, error)         { return nil, errNoSandbox }
 func (*Sandbox) endProcesses()                       {}
 func (*Sandbox) stop()                               {}
+func (*Sandbox) isEmpty() bool                       { return false }
 func (*Sandbox) alive() bool                         { return false }
 
 func (*Sandbox) openFile(string, int, fs.FileMode) (*os.File, error) { return nil, errNoSandbox }
