@@ -1,4 +1,6 @@
 // Command nsbox runs code that nobody trusts in a sandbox.
+//
+//go:debug updatemaxprocs=0
 package main
 
 import (

@@ -18,7 +18,7 @@ import (
 )
 
 // initEnv is all of init's environment.
-var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=1", "GOTRACEBACK=none"}
+var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=1", "GOTRACEBACK=none", "GODEBUG=memprofilerate=0"}
 
 // An Init is a sandbox's first process, as its owner holds it.
 type Init struct {

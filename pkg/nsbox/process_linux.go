@@ -52,6 +52,7 @@ func (s *Sandbox) start(c *Cmd) (process, error) {
 	runtime.KeepAlive(c.ExtraFiles)
 	relay.CloseChild()
 	if s.hurried { // the request was queued, to spare a round trip
+		s.sweep()
 		s.hurried, err = false, cmp.Or(s.awaitInit(c.ctx), err)
 	}
 	if err == nil {

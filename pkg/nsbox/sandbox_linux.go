@@ -115,10 +115,10 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 			return publicError(err)
 		}
 	}
-	s.sweep()
 	if s.hurried = s.hurried && s.network == nil; s.hurried {
 		return nil
 	}
+	s.sweep()
 	if err := s.awaitInit(ctx); err != nil {
 		return err
 	}
