@@ -17,8 +17,11 @@ import (
 	"github.com/nsbox/nsbox/internal/spawn"
 )
 
-// initEnv is all of init's environment.
-var initEnv = []string{early.Marker + "=1", "GOMAXPROCS=1", "GOTRACEBACK=none", "GODEBUG=memprofilerate=0"}
+// initEnv is all of init's environment. It spares the runtime, and any C library,
+// work that only a large process gains from.
+var initEnv = []string{
+	early.Marker + "=1", "GOTRACEBACK=none", "GOMAXPROCS=1", "GODEBUG=memprofilerate=0", "MALLOC_ARENA_MAX=1",
+}
 
 // An Init is a sandbox's first process, as its owner holds it.
 type Init struct {

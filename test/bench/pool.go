@@ -146,13 +146,14 @@ func benchRate(b *Bench) error {
 		err = errors.Join(err, settled(pool, size)())
 		return float64(workers*each) / time.Since(start).Seconds(), err
 	}
+	freshCase := Case{Name: "nsbox, fresh sandboxes", Measure: fresh, Target: Target{Baseline: BubblewrapName, AtLeast: 1.3}}
 	exec := func() error {
 		box := <-boxes
 		defer func() { boxes <- box }()
 		return box.Command(b.Context, "/bin/true").Run()
 	}
 	return b.Compare(Comparison{Title: "Sustained rate, /bin/true", Unit: "/s", Rounds: 5, Cases: []Case{
-		{Name: "nsbox, fresh sandboxes", Measure: fresh, Target: Target{Baseline: BubblewrapName, AtLeast: 1.3}},
+		freshCase, b.withLeanInit(freshCase),
 		{Name: "nsbox, execs in live sandboxes", Measure: PerSecond(workers, each, exec), Target: Target{Baseline: BubblewrapName, AtLeast: 4}},
 		baseline,
 	}})

@@ -24,15 +24,17 @@ func benchStart(b *Bench) error {
 		{"Python printing a line", []string{"/usr/bin/python3", "-c", "print(1)"}, 60, 1.5, 1},
 		{"Node printing a line", []string{"/usr/bin/node", "-e", "console.log(1)"}, 40, 1.5, 1},
 	} {
+		viaPackage := Case{
+			Name:   "nsbox package",
+			Run:    func() error { return nsbox.Command(b.Context, limited, work.args[0], work.args[1:]...).Run() },
+			Target: Target{Baseline: BubblewrapName, AtMost: work.viaPackage},
+		}
 		err := b.Compare(Comparison{
 			Title: "Cold start, " + work.title, Rounds: work.rounds, Idle: true, Chart: len(work.args) == 1,
 			Cases: []Case{
 				Bare(work.args...),
-				{
-					Name:   "nsbox package",
-					Run:    func() error { return nsbox.Command(b.Context, limited, work.args[0], work.args[1:]...).Run() },
-					Target: Target{Baseline: BubblewrapName, AtMost: work.viaPackage},
-				},
+				viaPackage,
+				b.withLeanInit(viaPackage),
 				{
 					Name:   "nsbox run",
 					Run:    Command(slices.Concat(flags, work.args)...),
@@ -47,4 +49,12 @@ func benchStart(b *Bench) error {
 		}
 	}
 	return nil
+}
+
+// withLeanInit returns c with nsbox as init, in place of this large program with its C library.
+func (b *Bench) withLeanInit(c Case) Case {
+	c.Name += ", lean init"
+	c.Before = func() error { return nsbox.SetInitProgram(b.Binary("nsbox")) }
+	c.After = func() error { return nsbox.SetInitProgram("/proc/self/exe") }
+	return c
 }
