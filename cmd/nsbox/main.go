@@ -1,5 +1,7 @@
 // Command nsbox runs code that nobody trusts in a sandbox.
 //
+// It lives too briefly to follow changes of its CPU quota.
+//
 //go:debug updatemaxprocs=0
 package main
 

@@ -4,8 +4,10 @@ package integration
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -54,6 +56,49 @@ func TestPoolHandsEachSandboxOutOnce(t *testing.T) {
 	stats := pool.Stats()
 	assert.EqualValues(t, 10, stats.Hits+stats.Misses)
 	assert.GreaterOrEqual(t, stats.Hits, int64(2))
+}
+
+// A pooled sandbox's first command is cloned before it is known.
+func TestPoolConfinesItsFirstCommandAsAnyOther(t *testing.T) {
+	describe := describeConfinement + "grep SigIgn /proc/self/status; read -r line <&3; echo $line"
+	run := func(box *nsbox.Sandbox) string {
+		reader, writer, err := os.Pipe()
+		require.NoError(t, err)
+		defer reader.Close()
+		_, err = writer.WriteString("passed\n")
+		require.NoError(t, errors.Join(err, writer.Close()))
+		cmd := box.Command(t.Context(), "sh", "-c", describe)
+		cmd.ExtraFiles = []*os.File{reader}
+		output, err := cmd.Output()
+		require.NoError(t, err)
+		return string(output)
+	}
+	want := run(newBox(t, nsbox.Config{}))
+	assert.Contains(t, want, "Seccomp:\t2")
+	assert.Contains(t, want, "passed")
+
+	box, err := fullPool(t, nsbox.Config{}, nsbox.PoolOptions{Size: 1}).Get(t.Context())
+	require.NoError(t, err)
+	defer box.Close()
+	require.ErrorIs(t, box.Command(t.Context(), "no-such-program").Run(), syscall.ENOENT)
+	assert.Equal(t, want, run(box))
+	assert.Equal(t, want, run(box))
+}
+
+func TestPoolBlamesNoCommandForAKillBeforeItsStart(t *testing.T) {
+	others := ownInits()
+	pool := fullPool(t, nsbox.Config{}, nsbox.PoolOptions{Size: 1})
+	init := slices.DeleteFunc(ownInits(), func(pid int) bool { return slices.Contains(others, pid) })[0]
+	eventually(t, "the held command", func() bool { return len(children(init)) == 1 })
+	held := children(init)[0]
+	require.NoError(t, syscall.Kill(held, syscall.SIGKILL))
+	eventually(t, "its end", func() bool { return strings.Contains(readText(t, procPath(held, "status")), "zombie") })
+
+	box, err := pool.Get(t.Context())
+	require.NoError(t, err)
+	defer box.Close()
+	require.ErrorAs(t, box.Command(t.Context(), "true").Run(), new(*nsbox.SetupError))
+	assert.Equal(t, "alive", shell(t, box, "echo alive"))
 }
 
 func TestPoolAdaptsAtHandOut(t *testing.T) {
