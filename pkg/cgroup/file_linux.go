@@ -149,5 +149,5 @@ func (c Counter) parse(data []byte) (int64, error) {
 		value, err := strconv.ParseInt(string(bytes.TrimSpace(line)), 10, 64)
 		return value * c.Scale, err
 	}
-	return 0, errors.New("cgroup counter " + c.Key + " is missing")
+	return 0, errors.New("cgroup counter " + strconv.Quote(c.Key) + " is missing")
 }
