@@ -51,12 +51,16 @@ func Start(cgroupDir int, meanwhile func()) (_ *Init, err error) {
 			p.Client.Close()
 		}
 	}()
+	var low [len(peers)]int
 	for i, end := range []**socket{&p.lifeline, &p.starts, &p.calls} {
 		if *end, peers[i], err = newPair(true); err != nil {
 			return nil, err
 		}
+		var giveBack func()
+		low[i], giveBack = lower(peers[i])
+		defer giveBack()
 	}
-	files := []int{peers[0], peers[1], peers[0], peers[2]}
+	files := []int{low[0], low[1], low[0], low[2]}
 	meanwhile = sync.OnceFunc(meanwhile)
 	path, direct := programPath()
 	if direct {
@@ -72,6 +76,7 @@ func Start(cgroupDir int, meanwhile func()) (_ *Init, err error) {
 	if err != nil {
 		return nil, err
 	}
+	countInits(+1)
 	return p, nil
 }
 
@@ -171,6 +176,7 @@ func (p *Init) watch() {
 					break
 				}
 			}
+			countInits(-1)
 			close(p.done)
 			raw, _ := p.pidfd.SyscallConn()
 			_ = raw.Read(func(fd uintptr) bool {

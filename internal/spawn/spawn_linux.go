@@ -160,11 +160,14 @@ func (p *Process) WriteFile(name, path string, flags, mode uintptr, text string)
 // Files adds the steps that make fds the child's descriptors 0, 1, 2 and so on,
 // and close every other.
 func (p *Process) Files(fds []int) {
-	const name = "pass descriptors"
+	const name, lastFD = "pass descriptors", 1<<32 - 1
 	spare := len(fds)
 	for _, fd := range fds {
 		spare = max(spare, fd+1)
 	}
+	// The child starts out with our table, so as to copy no more of it than it needs.
+	p.args.flags |= unix.CLONE_FILES
+	p.Call(name, unix.SYS_CLOSE_RANGE, uintptr(spare), lastFD, unix.CLOSE_RANGE_UNSHARE)
 	sources := make([]uintptr, len(fds))
 	for i, fd := range fds {
 		if fd < len(fds) { // in the way of a target
@@ -176,7 +179,7 @@ func (p *Process) Files(fds []int) {
 	for i, fd := range sources {
 		p.Call(name, unix.SYS_DUP3, fd, uintptr(i))
 	}
-	p.Call(name, unix.SYS_CLOSE_RANGE, uintptr(len(fds)), ^uintptr(0)>>32)
+	p.Call(name, unix.SYS_CLOSE_RANGE, uintptr(len(fds)), lastFD)
 }
 
 // Capabilities adds a step that sets the child's capabilities.

@@ -26,24 +26,21 @@ func (p *Process) StartBeside(meanwhile func()) *Error {
 func (p *Process) Run() *Error { return p.run(nil) }
 
 // Hold clones the child now, to run the steps so far and then wait. Start lets it
-// go on with up to room further steps, and with the descriptors that are open then.
+// go on with up to room further steps, of which Files must be one.
 func (p *Process) Hold(room int) *Error {
-	const name = "hold the process for"
 	release, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if errno, failed := err.(syscall.Errno); failed { //nolint:errorlint // It is bare.
 		return &Error{Step: StepClone, Errno: errno}
 	}
 	p.args.flags |= unix.CLONE_FILES
-	p.Call(name, unix.SYS_READ, uintptr(release), Pointer(p, new(uint64)), 8)
-	held := len(p.steps)
-	p.Call(name, unix.SYS_UNSHARE, unix.CLONE_FILES)
+	p.Call("hold the process for", unix.SYS_READ, uintptr(release), Pointer(p, new(uint64)), 8)
 	// Unlike append, make leaves the unused pages untouched.
 	p.steps = append(make([]step, 0, len(p.steps)+room+1), p.steps...)
 	if failure := p.clone(); failure != nil {
 		_ = unix.Close(release)
 		return failure
 	}
-	p.heldSteps, p.release = held, release
+	p.heldSteps, p.release = len(p.steps), release
 	return nil
 }
 

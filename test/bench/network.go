@@ -78,8 +78,9 @@ func serveNetprobe() error {
 		go func() {
 			buffer := make([]byte, 256<<10)
 			for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-				move := map[string]func(net.Conn, []byte) (int, error){"send": net.Conn.Read, "receive": net.Conn.Write}[job]
-				for move != nil && err == nil {
+				// The client closes first. Ports that the server held in TIME_WAIT would stall later cases.
+				move := map[string]func(net.Conn, []byte) (int, error){"connect": net.Conn.Read, "send": net.Conn.Read, "receive": net.Conn.Write}[job]
+				for err == nil {
 					_, err = move(conn, buffer)
 				}
 				_ = conn.Close()

@@ -46,6 +46,10 @@ func ownInits() []int {
 	return pids
 }
 
+func newInit(others []int) int {
+	return slices.DeleteFunc(ownInits(), func(pid int) bool { return slices.Contains(others, pid) })[0]
+}
+
 func TestPoolHandsEachSandboxOutOnce(t *testing.T) {
 	pool := fullPool(t, nsbox.Config{}, nsbox.PoolOptions{Size: 2})
 	for range 10 {
@@ -88,7 +92,7 @@ func TestPoolConfinesItsFirstCommandAsAnyOther(t *testing.T) {
 func TestPoolBlamesNoCommandForAKillBeforeItsStart(t *testing.T) {
 	others := ownInits()
 	pool := fullPool(t, nsbox.Config{}, nsbox.PoolOptions{Size: 1})
-	init := slices.DeleteFunc(ownInits(), func(pid int) bool { return slices.Contains(others, pid) })[0]
+	init := newInit(others)
 	eventually(t, "the held command", func() bool { return len(children(init)) == 1 })
 	held := children(init)[0]
 	require.NoError(t, syscall.Kill(held, syscall.SIGKILL))
@@ -177,4 +181,28 @@ func TestPoolSkipsTheDeadAndLeavesNothing(t *testing.T) {
 func TestPoolReportsABadConfigAtOnce(t *testing.T) {
 	_, err := nsbox.NewPool(t.Context(), nsbox.Config{ProjectDir: "/no/such"}, nsbox.PoolOptions{})
 	assert.ErrorIs(t, err, os.ErrNotExist)
+}
+
+// An owner of many sandboxes passes each its sockets through descriptors that it keeps.
+func TestManySandboxesHoldOnlyTheirOwnSockets(t *testing.T) {
+	require.NoError(t, nsbox.Command(t.Context(), nsbox.Config{}, "true").Run())
+	held := len(openDescriptors(t, os.Getpid()))
+	var boxes []*nsbox.Sandbox
+	for range 40 {
+		boxes = append(boxes, newBox(t, nsbox.Config{}))
+	}
+	others := ownInits()
+	last := newBox(t, nsbox.Config{})
+	assert.Equal(t, "0 1 2 3", shell(t, last, "cd /proc/self/fd; echo *"))
+
+	cmd := last.Command(t.Context(), "sleep", "600")
+	require.NoError(t, cmd.Start())
+	require.NoError(t, syscall.Kill(newInit(others), syscall.SIGKILL))
+	require.Error(t, cmd.Wait())
+	require.ErrorIs(t, last.Command(t.Context(), "true").Run(), nsbox.ErrClosed)
+
+	for _, box := range append(boxes, last) {
+		require.NoError(t, box.Close())
+	}
+	eventually(t, "the descriptors to be closed", func() bool { return len(openDescriptors(t, os.Getpid())) <= held })
 }
