@@ -66,7 +66,7 @@ func (s *Sandbox) applyLimits(b *blueprint) error {
 	b.setup.Counters = s.group.Counters()
 	for _, view := range s.group.Views() {
 		op := rootfs.Op{Kind: rootfs.Bind, Source: view.Source, Target: view.Target, Optional: true, IsFile: view.IsFile}
-		b.root.Extra = append(b.root.Extra, op)
+		b.root.Cgroups = append(b.root.Cgroups, op)
 	}
 
 	// Only defaults get this far without a cgroup.

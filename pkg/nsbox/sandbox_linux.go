@@ -115,14 +115,11 @@ func (s *Sandbox) build(ctx context.Context, asked Limits) error {
 			return publicError(err)
 		}
 	}
-	if s.hurried = s.hurried && s.network == nil; s.hurried {
+	if s.hurried && s.network.await(ctx) == nil {
 		return nil
 	}
 	s.sweep()
-	if err := s.awaitInit(ctx); err != nil {
-		return err
-	}
-	return s.network.await(ctx)
+	return cmp.Or(s.awaitInit(ctx), s.network.await(ctx))
 }
 
 func (s *Sandbox) awaitInit(ctx context.Context) error {

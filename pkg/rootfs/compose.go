@@ -19,6 +19,9 @@ type Spec struct {
 	// ResolvConf is /etc/resolv.conf, and Hosts holds more lines for /etc/hosts.
 	ResolvConf, Hosts string
 
+	// Cgroups holds the binds that show the sandbox its own.
+	Cgroups []Op
+
 	// Extra holds the workspace, volumes and anything else that the caller
 	// adds, in any order. An Op replaces the built-in one with its Target.
 	Extra []Op
@@ -46,7 +49,7 @@ func Compose(spec Spec) Plan {
 		plan = append(plan, spec.System...)
 	}
 	plan = appendGeneratedEtc(plan, spec)
-	plan = appendKernel(plan)
+	plan = append(appendKernel(plan), spec.Cgroups...)
 	plan = append(plan,
 		Op{Kind: Tmpfs, Target: "/dev/shm", Size: spec.Shm, Mode: 0o1777, Writable: true},
 		Op{Kind: Tmpfs, Target: "/tmp", Size: spec.Tmp, Mode: 0o1777, Writable: true},
