@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/cgroup/counter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -17,8 +17,8 @@ func samples() (filled, empty []Message) {
 		&Setup{
 			Plan:      rootfs.Plan{{Kind: rootfs.Bind, Target: "/a", Source: "/b", Tree: 9, Data: "\x00", Size: 1 << 40, Mode: 0o755, Writable: true}},
 			LeaveRoot: true, Filter: []byte{0, 1}, CgroupDir: -1, CgroupTasks: []int{4, 5},
-			MaxData: 8, Counters: cgroup.Counters{
-				CPU: cgroup.Counter{FD: 6, Key: "usage_usec", Scale: 1000}, PeakMemory: cgroup.Counter{FD: -1}, OOMKills: cgroup.Counter{FD: 7},
+			MaxData: 8, Counters: counter.Set{
+				CPU: counter.Counter{FD: 6, Key: "usage_usec", Scale: 1000}, PeakMemory: counter.Counter{FD: -1}, OOMKills: counter.Counter{FD: 7},
 			},
 		},
 		&Start{Session: 3, Args: []string{"a", ""}, Env: []string{"A=b"}, Dir: "/", Files: []int{0, -1, 2}, Rows: 1, Cols: 2, Clocks: Clocks{1, 2}, Last: true},

@@ -10,17 +10,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nsbox/nsbox/internal/spawn"
-	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/cgroup/counter"
 )
 
 // A command is one that init started: its clocks, its verdict and its session.
 type command struct {
-	setup   *Setup
-	tally   *tally
-	process *spawn.Process
-	last    bool
-	first   bool          // the sandbox's first, so the cgroup's peak is its own
-	started chan struct{} // closed after the Reply, which must precede the Exit
+	counters *counter.Set
+	tally    *tally
+	process  *spawn.Process
+	last     bool
+	first    bool          // the sandbox's first, so the cgroup's peak is its own
+	started  chan struct{} // closed after the Reply, which must precede the Exit
 
 	reported func() // follows its last message
 
@@ -53,7 +53,7 @@ type tally struct {
 type usage struct{ cpu, peak, oomKills int64 }
 
 func (s *server) register(request *Start, process *spawn.Process) *command {
-	c := &command{setup: s.setup, process: process, last: request.Last, session: request.Session, started: make(chan struct{}), tally: &s.tally}
+	c := &command{counters: &s.setup.Counters, process: process, last: request.Last, session: request.Session, started: make(chan struct{}), tally: &s.tally}
 	s.mu.Lock()
 	if s.closing {
 		s.mu.Unlock()
@@ -116,7 +116,7 @@ func (c *command) arm(clocks Clocks, measure bool) {
 		return
 	}
 	if measure {
-		c.before = usage{read(c.setup.CPU), read(c.setup.PeakMemory), read(c.setup.OOMKills)}
+		c.before = usage{read(c.counters.CPU), read(c.counters.PeakMemory), read(c.counters.OOMKills)}
 	}
 	c.clocks, c.meter = clocks, meter{total: time.Duration(c.before.cpu)}
 	if clocks.CPU > 0 && c.shared.Load() {
@@ -130,7 +130,7 @@ func (c *command) arm(clocks Clocks, measure bool) {
 // measure returns the CPU time that the command has used so far.
 func (c *command) measure() time.Duration {
 	// Read first: if the command is still alone afterwards, it is all its own.
-	total := time.Duration(read(c.setup.CPU))
+	total := time.Duration(read(c.counters.CPU))
 	if c.shared.Load() {
 		c.meter.look(c.process.Pid(), total, &c.tally.turnover)
 	} else {
@@ -291,10 +291,10 @@ func (c *command) exited(status unix.WaitStatus, rusage *unix.Rusage) bool {
 // report sends the Exit, with the cgroup's figures where they are the command's own.
 func (c *command) report() {
 	status, alone := unix.WaitStatus(c.exit.Status), !c.shared.Load()
-	if alone && c.setup.CPU.FD >= 0 {
-		c.exit.CPU = time.Duration(read(c.setup.CPU) - c.before.cpu)
+	if alone && c.counters.CPU.FD >= 0 {
+		c.exit.CPU = time.Duration(read(c.counters.CPU) - c.before.cpu)
 	}
-	if peak := read(c.setup.PeakMemory); alone && peak > 0 && (c.first || peak > c.before.peak) {
+	if peak := read(c.counters.PeakMemory); alone && peak > 0 && (c.first || peak > c.before.peak) {
 		c.exit.PeakMemory = peak
 	}
 	switch {
@@ -320,12 +320,12 @@ func (c *command) report() {
 // the marks, and each kill is blamed once.
 func (c *command) ranOutOfMemory(status unix.WaitStatus, alone bool) bool {
 	if alone {
-		return read(c.setup.OOMKills) > c.before.oomKills
+		return read(c.counters.OOMKills) > c.before.oomKills
 	}
 	const killedChild = 128 + int(unix.SIGKILL)
 	marked := status.Signal() == unix.SIGKILL && !c.sentKill || status.ExitStatus() == killedChild
 	blamed := max(c.before.oomKills, c.tally.blamedKills.Load())
-	if !marked || read(c.setup.OOMKills) <= blamed {
+	if !marked || read(c.counters.OOMKills) <= blamed {
 		return false
 	}
 	c.tally.blamedKills.Store(blamed + 1)
@@ -333,11 +333,8 @@ func (c *command) ranOutOfMemory(status unix.WaitStatus, alone bool) bool {
 }
 
 // read returns the counter's value, or 0 if there is no counter.
-func read(counter cgroup.Counter) int64 {
-	if counter.FD < 0 {
-		return 0
-	}
-	value, err := counter.Read()
+func read(c counter.Counter) int64 {
+	value, err := c.Read()
 	if err != nil {
 		die("read a cgroup counter", err)
 	}

@@ -4,7 +4,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nsbox/nsbox/pkg/cgroup"
+	"github.com/nsbox/nsbox/pkg/cgroup/counter"
 	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
@@ -38,7 +38,7 @@ type Setup struct {
 	CgroupDir   int
 	CgroupTasks []int
 
-	cgroup.Counters
+	Counters counter.Set
 
 	// MaxData and MaxProcesses are rlimits for commands. Zero means none.
 	MaxData, MaxProcesses int64
@@ -51,10 +51,10 @@ func (m *Setup) code(c *codec) {
 	c.bytes(&m.CommandFilter)
 	c.fd(&m.CgroupDir)
 	list(c, &m.CgroupTasks, (*codec).fd)
-	for _, counter := range []*cgroup.Counter{&m.CPU, &m.PeakMemory, &m.OOMKills} {
-		c.fd(&counter.FD)
-		c.text(&counter.Key)
-		number(c, &counter.Scale)
+	for _, each := range []*counter.Counter{&m.Counters.CPU, &m.Counters.PeakMemory, &m.Counters.OOMKills} {
+		c.fd(&each.FD)
+		c.text(&each.Key)
+		number(c, &each.Scale)
 	}
 	number(c, &m.MaxData)
 	number(c, &m.MaxProcesses)

@@ -111,24 +111,3 @@ type Usage struct {
 	PeakMemory int64
 	Pids       int
 }
-
-// A Counter is one number in an open cgroup file. It is plain data, so that the
-// descriptor can be passed to a process that cannot see the cgroup filesystem.
-type Counter struct {
-	// FD is -1 if the host has no such counter.
-	FD int
-
-	// Key is the first word of the number's line, or empty if the file holds
-	// only the number.
-	Key string
-
-	// Scale converts the kernel's unit to the counter's.
-	Scale int64
-}
-
-// Counters are what a verdict on a command is made from.
-type Counters struct {
-	CPU        Counter // nanoseconds
-	PeakMemory Counter // bytes
-	OOMKills   Counter // processes
-}

@@ -31,17 +31,6 @@ func TestMemoryPlusSwapNeverOverflows(t *testing.T) {
 	}
 }
 
-func TestCounterMatchesWholeKeys(t *testing.T) {
-	data := []byte("oom_kill_disable 1\nunder_oom 0\noom_kill 7\n")
-	n, err := Counter{Key: "oom_kill", Scale: 1000}.parse(data)
-	require.NoError(t, err)
-	assert.EqualValues(t, 7000, n)
-	_, err = Counter{Key: "oom", Scale: 1}.parse(data)
-	assert.ErrorContains(t, err, `"oom" is missing`)
-	_, err = Counter{FD: -1}.Read()
-	assert.ErrorIs(t, err, errors.ErrUnsupported)
-}
-
 func TestOnlyGroupsHaveGroupNames(t *testing.T) {
 	namespace, pid, ok := parseName(namePrefix + newID())
 	assert.True(t, ok)

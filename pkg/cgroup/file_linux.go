@@ -1,10 +1,8 @@
 package cgroup
 
 import (
-	"bytes"
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -121,33 +119,4 @@ func ignoreMissing(err error) error {
 		return nil
 	}
 	return err
-}
-
-// Read returns the counter's value. If the host has no such counter, the error
-// is [errors.ErrUnsupported]. Init calls it before this package is initialised.
-func (c Counter) Read() (int64, error) {
-	if c.FD < 0 {
-		return 0, errors.ErrUnsupported
-	}
-	var buf [512]byte
-	n, err := unix.Pread(c.FD, buf[:], 0)
-	if err != nil {
-		return 0, os.NewSyscallError("pread", err)
-	}
-	return c.parse(buf[:n])
-}
-
-func (c Counter) parse(data []byte) (int64, error) {
-	for line := range bytes.Lines(data) {
-		if c.Key != "" {
-			key, rest, _ := bytes.Cut(line, []byte(" "))
-			if string(key) != c.Key {
-				continue
-			}
-			line = rest
-		}
-		value, err := strconv.ParseInt(string(bytes.TrimSpace(line)), 10, 64)
-		return value * c.Scale, err
-	}
-	return 0, errors.New("cgroup counter " + strconv.Quote(c.Key) + " is missing")
 }

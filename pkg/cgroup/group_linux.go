@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/pkg/cgroup/counter"
 )
 
 // closeTimeout is how long Close waits for killed processes to be gone.
@@ -24,7 +26,7 @@ type Group struct {
 	tops       []dir // one beneath each of the host's parents, locked
 	init, work dir   // on v2
 	tasks      []int // on v1
-	counters   Counters
+	counters   counter.Set
 	limits     Limits
 	closed     bool
 }
@@ -66,10 +68,10 @@ func (h *Host) New(limits Limits) (*Group, error) {
 	if h.unusable != nil {
 		return nil, h.unusable
 	}
-	absent := Counter{FD: -1}
+	absent := counter.Counter{FD: -1}
 	g := &Group{
 		host: h, init: dir{fd: -1}, work: dir{fd: -1},
-		counters: Counters{absent, absent, absent},
+		counters: counter.Set{CPU: absent, PeakMemory: absent, OOMKills: absent},
 		limits:   Limits{Swap: -1},
 	}
 	err := g.create()
@@ -120,8 +122,8 @@ func (g *Group) dirOf(f Feature) (dir, bool) {
 	}
 }
 
-func (g *Group) openCounter(s source) (c Counter, err error) {
-	c = Counter{FD: -1, Key: s.key, Scale: s.scale}
+func (g *Group) openCounter(s source) (c counter.Counter, err error) {
+	c = counter.Counter{FD: -1, Key: s.key, Scale: s.scale}
 	if d, ok := g.dirOf(s.feature); ok {
 		c.FD, err = d.open(s.file, unix.O_RDONLY)
 	}
@@ -135,7 +137,11 @@ func (g *Group) read(s source) (int64, error) {
 		return 0, err
 	}
 	defer closeFD(&c.FD)
-	return c.Read()
+	value, err := c.Read()
+	if err != nil {
+		return 0, &fs.PathError{Op: "read", Path: s.file, Err: err}
+	}
+	return value, nil
 }
 
 // InitFD returns, on v2, the directory to start the sandbox's init in with
@@ -186,7 +192,7 @@ func (g *Group) Views() []View {
 }
 
 // Counters returns the group's counters.
-func (g *Group) Counters() Counters {
+func (g *Group) Counters() counter.Set {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.counters

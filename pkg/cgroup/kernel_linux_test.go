@@ -15,6 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/nsbox/nsbox/pkg/cgroup/counter"
 )
 
 const mib = 1 << 20
@@ -74,7 +76,7 @@ func allocate(size int) string {
 	return fmt.Sprintf("exec perl -e '$x = 1; $x x= %d'", size)
 }
 
-func value(t *testing.T, c Counter) int64 {
+func value(t *testing.T, c counter.Counter) int64 {
 	n, err := c.Read()
 	require.NoError(t, err)
 	return n
