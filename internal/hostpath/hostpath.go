@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+
+	"github.com/nsbox/nsbox/pkg/rootfs"
 )
 
 // A LinkError means that a path goes through a link in a directory that a workload can write to.
@@ -44,7 +46,7 @@ func Resolve(name string, writable ...string) (string, error) {
 			continue
 		}
 		for _, dir := range dirs {
-			if strings.HasPrefix(at+"/", dir+"/") {
+			if rootfs.Within(at, dir) {
 				return "", &LinkError{dir}
 			}
 		}

@@ -112,8 +112,7 @@ func (p *Init) clone(cgroupDir int, files []int, path string, meanwhile func()) 
 		child.Strings([]string{"nsbox-init"}), child.Strings(initEnv), unix.AT_EMPTY_PATH)
 	failure := child.StartBeside(meanwhile)
 	if failure == nil {
-		_, _ = unix.FcntlInt(uintptr(child.PidFD()), unix.F_SETFL, unix.O_NONBLOCK)
-		p.Pid, p.pidfd = child.Pid(), os.NewFile(uintptr(child.PidFD()), "init")
+		p.Pid, p.pidfd = child.Pid(), pidFile(child, "init")
 		return nil
 	}
 	if failure.Step == spawn.StepClone {
@@ -178,11 +177,7 @@ func (p *Init) watch() {
 			}
 			countInits(-1)
 			close(p.done)
-			raw, _ := p.pidfd.SyscallConn()
-			_ = raw.Read(func(fd uintptr) bool {
-				return !errors.Is(unix.Waitid(unix.P_PIDFD, int(fd), nil, unix.WEXITED|unix.WALL, nil), unix.EAGAIN)
-			})
-			_ = p.pidfd.Close()
+			reapAndClose(p.pidfd)
 			p.lifeline.close()
 		}()
 	})
@@ -226,7 +221,4 @@ func (p *Init) Close() {
 	<-p.done
 }
 
-func (p *Init) kill() {
-	raw, _ := p.pidfd.SyscallConn()
-	_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
-}
+func (p *Init) kill() { sendKill(p.pidfd) }

@@ -1,7 +1,6 @@
 package launch
 
 import (
-	"errors"
 	"os"
 	"runtime"
 
@@ -44,11 +43,7 @@ func StartSupervisor(order []byte, env []string, stderr, lock, listener *os.File
 		return nil, err
 	}
 	go func() {
-		raw, _ := p.pidfd.SyscallConn()
-		_ = raw.Read(func(fd uintptr) bool {
-			return !errors.Is(unix.Waitid(unix.P_PIDFD, int(fd), nil, unix.WEXITED|unix.WALL, nil), unix.EAGAIN)
-		})
-		_ = p.pidfd.Close()
+		reapAndClose(p.pidfd)
 		close(p.ended)
 	}()
 	return p, nil
@@ -81,14 +76,13 @@ func (p *Supervisor) clone(fds []int, env []string) error {
 		}
 		return &Error{Step: step, Err: failure.Errno}
 	}
-	_, _ = unix.FcntlInt(uintptr(child.PidFD()), unix.F_SETFL, unix.O_NONBLOCK)
-	p.pidfd = os.NewFile(uintptr(child.PidFD()), "supervisor")
+	p.pidfd = pidFile(child, "supervisor")
 	return nil
 }
 
 // Kill ends the supervisor at once, and waits until it has gone.
 func (p *Supervisor) Kill() {
-	_ = withFDs([]*os.File{p.pidfd}, nil, func(fds []int) error { return unix.PidfdSendSignal(fds[0], unix.SIGKILL, nil, 0) })
+	sendKill(p.pidfd)
 	<-p.ended
 }
 

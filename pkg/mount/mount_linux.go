@@ -51,7 +51,7 @@ type builder struct {
 // A Root is built, and waits to be entered.
 type Root struct{ builder }
 
-// Build carries plan out, but for the first ops, which a [Stage] has done. It
+// Build carries plan out, but for the first ops, which a [Script] has done. It
 // closes every Tree in plan.
 func Build(plan rootfs.Plan, staged int) (*Root, error) {
 	if len(plan) == 0 || plan[0].Target != "/" || staged < 0 || staged > len(plan) {

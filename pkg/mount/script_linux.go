@@ -43,9 +43,8 @@ func NewScript(process *spawn.Process, plan rootfs.Plan) *Script {
 // Done returns how many ops were carried out, given the process's failure or nil.
 // An op that failed before it changed anything is left for Build to skip or explain.
 func (s *Script) Done(failure *spawn.Error) (ops int, err error) {
-	end := len(s.firstSteps) - 1
 	if failure == nil {
-		return end, nil
+		return len(s.firstSteps) - 1, nil
 	}
 	ops, untouched := slices.BinarySearch(s.firstSteps, failure.Index)
 	switch {

@@ -162,7 +162,9 @@ func (r *recipe) build(ctx context.Context, dir string) error {
 		log = io.MultiWriter(log, progress)
 	}
 	r.config.ProjectDir = dir
-	open := func(ctx context.Context) (*Sandbox, error) { return createWith(ctx, r.config, nil, r.writable...) }
+	open := func(ctx context.Context) (*Sandbox, error) {
+		return (&Sandbox{distrusted: r.writable}).create(ctx, r.config)
+	}
 	cmd := oneShot(ctx, open, r.command[0], r.command[1:])
 	cmd.Stdout, cmd.Stderr = log, log
 	err := cmd.Run()

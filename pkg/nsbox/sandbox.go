@@ -51,7 +51,7 @@ type Sandbox struct {
 // New creates a sandbox. It lasts until Close, until ctx is done, or until the
 // calling process ends, however that happens. It does not run StartCmd.
 func New(ctx context.Context, config Config) (*Sandbox, error) {
-	s, err := create(ctx, config)
+	s, err := new(Sandbox).create(ctx, config)
 	if err != nil {
 		return nil, err
 	}
@@ -66,16 +66,8 @@ func New(ctx context.Context, config Config) (*Sandbox, error) {
 	return s, nil
 }
 
-// create is New with a context that bounds only the creation.
-func create(ctx context.Context, config Config) (*Sandbox, error) {
-	return createWith(ctx, config, nil)
-}
-
-// createWith takes the config's runtime, if that is resolved already.
-func createWith(ctx context.Context, config Config, resolved *resolvedRuntime, distrusted ...string) (*Sandbox, error) {
-	return (&Sandbox{runtime: resolved, distrusted: distrusted}).create(ctx, config)
-}
-
+// create is New with a context that bounds only the creation. The fields that are
+// set already adjust it.
 func (s *Sandbox) create(ctx context.Context, config Config) (*Sandbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, err

@@ -109,7 +109,7 @@ func (sv *supervisor) start(starter *launch.Conn) error {
 		return err
 	}
 	sv.detached.known = *r
-	if sv.box, err = createWith(context.Background(), o.Config, o.Runtime); err != nil {
+	if sv.box, err = (&Sandbox{runtime: o.Runtime}).create(context.Background(), o.Config); err != nil {
 		return err
 	}
 	if err := sv.keepFiles(); err != nil {
